@@ -1,0 +1,145 @@
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxcb.hooks import Hooks
+
+MAX_NATIVE_ARGUMENTS: int
+cpu_handler: object
+cuda_handler: object
+
+class Buffer:
+    """One of XLA's buffers, as a DLPack producer. Valid only during the call."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The NumPy dtype."""
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In bytes, as in NumPy."""
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+    @property
+    def nbytes(self) -> int:
+        """The number of bytes."""
+    @property
+    def writeable(self) -> bool:
+        """False for an input."""
+    @property
+    def ptr(self) -> int:
+        """The address of the first element."""
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+class Role(enum.Enum):
+    INPUT = ...
+    DONOR = ...
+    FRESH = ...
+    SCRATCH = ...
+    ZEROED = ...
+    UPDATED = ...
+
+class Port:
+    def __init__(
+        self,
+        role: Role,
+        donor: int,
+        passed: bool,
+        fortran: bool,
+        dtype: np.dtype[Any],
+        dlpack_code: int | None,
+        component_size: int,
+        invalid_bits: int,
+    ) -> None: ...
+
+class RecipeKind(enum.Enum):
+    CONSTANT = ...
+    PORT = ...
+    TUPLE = ...
+    TREE = ...
+
+class Recipe:
+    def __init__(
+        self,
+        kind: RecipeKind,
+        object: object = None,
+        port: int = 0,
+        children: Sequence[Recipe] = (),
+    ) -> None: ...
+
+class PythonTarget:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        weak: bool,
+        arguments: Sequence[Recipe],
+        keywords: tuple[str, ...],
+        from_buffer: Callable[[Buffer], Any] | None,
+        always_finish: bool,
+        returned_port: int,
+        scoped: bool,
+    ) -> None: ...
+
+class WordKind(enum.Enum):
+    CONSTANT = ...
+    PORT = ...
+    PORT_LIST = ...
+    STREAM = ...
+
+class Word:
+    def __init__(self, kind: WordKind, value: int = 0) -> None: ...
+
+class NativeTarget:
+    def __init__(
+        self, address: int, words: Sequence[Word], returns_status: bool, words_follow_shapes: bool
+    ) -> None: ...
+
+class Lock: ...
+
+class Plan:
+    def __init__(
+        self,
+        preferred_key: int,
+        ports: Sequence[Port],
+        num_operands: int,
+        batch_rank: int,
+        loop_rank: int,
+        parallel: bool,
+        pure: bool,
+        locks: Sequence[Lock],
+        hooks: Hooks,
+        target: PythonTarget | NativeTarget,
+    ) -> None: ...
+    @property
+    def key(self) -> int: ...
+    def __call__(self, arrays: Sequence[tuple[int, Sequence[int]]], /) -> str | None:
+        """Runs on the host address and shape of each port; returns the error's text, if any."""
+
+def current_call() -> tuple[Hooks, int, int] | None:
+    """The hooks, device and stream of the call that this thread is in."""
+
+def add_debug_depth(change: int, /) -> None: ...
+def detach_array(array: np.ndarray[Any, Any], /) -> None:
+    """Moves a view onto a private copy of its values, or empties it if it is large."""
+
+def close_on_release() -> object:
+    """An object whose release waits for running calls and refuses later ones."""

@@ -1,0 +1,263 @@
+#include "jaxcb/handler/buffer.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "jaxcb/host/numpy_views.h"
+
+namespace jaxcb {
+namespace {
+
+// nanobind has DLPack's tensor, but its exporter cannot tell when a consumer lets go.
+struct LegacyManagedTensor {
+  static constexpr const char* kCapsuleName = "dltensor";
+
+  nb::dlpack::dltensor tensor;
+  void* context;
+  void (*deleter)(LegacyManagedTensor*);
+};
+
+struct VersionedManagedTensor {
+  static constexpr const char* kCapsuleName = "dltensor_versioned";
+  static constexpr uint64_t kReadOnly = 1;
+  static constexpr uint64_t kCopied = 2;
+
+  uint32_t major_version;
+  uint32_t minor_version;
+  void* context;
+  void (*deleter)(VersionedManagedTensor*);
+  uint64_t flags;
+  nb::dlpack::dltensor tensor;
+};
+
+/// Shared by a Buffer and its exports, so that the use count tells whether any is alive. It holds
+/// no Python object, because a consumer may let go without the GIL.
+struct Loan {
+  Layout layout;
+  char* data;
+  size_t bytes;
+  nb::dlpack::device device;
+  uintptr_t stream;
+  bool writable;
+  bool expired = false;
+  std::vector<uint64_t> private_copy;
+};
+
+template <class Managed>
+nb::object to_capsule(Managed prototype, std::shared_ptr<Loan> loan, nb::dlpack::dtype dtype) {
+  struct Export {
+    Managed managed;
+    std::shared_ptr<Loan> loan;
+  };
+  Layout& layout = loan->layout;
+  prototype.tensor = {loan->data, loan->device,        static_cast<int32_t>(layout.shape.size()),
+                      dtype,      layout.shape.data(), layout.strides.data(),
+                      0};
+  prototype.deleter = [](Managed* managed) { delete static_cast<Export*>(managed->context); };
+  auto* owner = new Export{prototype, std::move(loan)};
+  owner->managed.context = owner;
+
+  // A consumer renames the capsule when it takes over.
+  PyObject* capsule = PyCapsule_New(&owner->managed, Managed::kCapsuleName, [](PyObject* self) {
+    if (!PyCapsule_IsValid(self, Managed::kCapsuleName)) return;
+    auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(self, Managed::kCapsuleName));
+    managed->deleter(managed);
+  });
+  if (!capsule) {
+    delete owner;
+    throw nb::python_error();
+  }
+  return nb::steal(capsule);
+}
+
+template <class... Args>
+[[noreturn]] void refuse(const char* format, Args&&... args) {
+  PyErr_SetObject(PyExc_BufferError, nb::str(format).format(std::forward<Args>(args)...).ptr());
+  throw nb::python_error();
+}
+
+nb::tuple to_tuple(const std::vector<int64_t>& values) { return nb::tuple(nb::cast(values)); }
+
+struct Buffer {
+  using Pair = std::pair<int, int>;
+
+  std::shared_ptr<Loan> loan;
+  nb::object dtype;
+  nb::dlpack::dtype dlpack_dtype;
+  size_t itemsize;
+
+  bool on_host() const { return loan->device.device_type == nb::device::cpu::value; }
+  Pair device() const { return {loan->device.device_type, loan->device.device_id}; }
+
+  uintptr_t address() const {
+    if (loan->expired) {
+      refuse("jaxcb.Buffer: used after its call had ended. Copy the values during the call.");
+    }
+    return reinterpret_cast<uintptr_t>(loan->data);
+  }
+
+  nb::tuple byte_strides() const {
+    std::vector<int64_t> strides = loan->layout.strides;
+    for (int64_t& stride : strides) stride *= static_cast<int64_t>(itemsize);
+    return to_tuple(strides);
+  }
+
+  // XLA would not wait for work on another stream, even if that stream waited for XLA's.
+  void check_stream(std::optional<intptr_t> stream) const {
+    if (stream == -1 || (on_host() ? !stream : stream == static_cast<intptr_t>(loan->stream))) {
+      return;
+    }
+    if (on_host()) refuse("Buffer.__dlpack__: got stream={} for CPU memory. Pass None.", stream);
+    refuse(
+        "Buffer.__dlpack__: got stream={}, but the buffer belongs to XLA's stream {}, and work on "
+        "any other would race with it. Make jaxcb.context().stream the consumer's current stream.",
+        stream, loan->stream);
+  }
+
+  std::shared_ptr<Loan> copied_loan() const {
+    if (!on_host()) {
+      refuse("Buffer.__dlpack__: cannot copy CUDA memory. Import it, then copy the array.");
+    }
+    auto copy = std::make_shared<Loan>(*loan);
+    copy->private_copy.resize(loan->bytes / sizeof(uint64_t) + 1);
+    copy->data = reinterpret_cast<char*>(copy->private_copy.data());
+    if (loan->bytes) std::memcpy(copy->data, loan->data, loan->bytes);
+    copy->writable = true;
+    return copy;
+  }
+
+  nb::object dlpack(std::optional<intptr_t> stream, std::optional<Pair> max_version,
+                    std::optional<Pair> dl_device, std::optional<bool> copy) const {
+    address();
+    check_stream(stream);
+    if (dlpack_dtype.bits == 0) {
+      refuse("Buffer.__dlpack__: DLPack has no type for {}. Use arrays='numpy'.", dtype);
+    }
+    if (dl_device && *dl_device != device()) {
+      refuse("Buffer.__dlpack__: got dl_device={}, but the buffer is on {}. Import it there.",
+             *dl_device, device());
+    }
+    bool copied = copy.value_or(false);
+    std::shared_ptr<Loan> exported = copied ? copied_loan() : loan;
+    // The legacy capsule has no read-only flag, but refusing inputs would shut out its consumers.
+    if (!max_version || max_version->first < 1) {
+      return to_capsule(LegacyManagedTensor{}, std::move(exported), dlpack_dtype);
+    }
+    VersionedManagedTensor managed{};
+    managed.major_version = 1;
+    managed.minor_version = 1;
+    if (copied) managed.flags |= VersionedManagedTensor::kCopied;
+    if (!exported->writable) managed.flags |= VersionedManagedTensor::kReadOnly;
+    return to_capsule(managed, std::move(exported), dlpack_dtype);
+  }
+
+  nb::object numpy(nb::handle wanted_dtype, nb::handle copy) const {
+    address();
+    if (!on_host()) {
+      refuse("Buffer.__array__: the buffer is in CUDA memory. Use arrays='numpy' for NumPy code.");
+    }
+    nb::capsule owner(new std::shared_ptr<Loan>(loan), "jaxcb.dltensor", [](void* shared) noexcept {
+      delete static_cast<std::shared_ptr<Loan>*>(shared);
+    });
+    nb::object view = numpy_view(loan->data, loan->layout, dtype, loan->writable, owner);
+    return nb::module_::import_("numpy").attr("array")(view, wanted_dtype, nb::arg("copy") = copy);
+  }
+
+  nb::dict cuda_array_interface() const {
+    if (on_host()) throw nb::attribute_error("a CPU buffer has no __cuda_array_interface__");
+    nb::dict interface;
+    interface["version"] = 3;
+    interface["shape"] = to_tuple(loan->layout.shape);
+    interface["strides"] = byte_strides();
+    interface["typestr"] = dtype.attr("str");
+    interface["data"] = nb::make_tuple(loan->bytes ? address() : 0, !loan->writable);
+    interface["stream"] = loan->stream;
+    return interface;
+  }
+};
+
+class BufferViews final : public Views {
+ public:
+  explicit BufferViews(const Plan& plan) : plan_(plan), loans_(plan.ports.size()) {
+    arrays.resize(loans_.size());
+  }
+
+  void open(const Element& element) override {
+    const Frame& frame = element.frame();
+    // DLPack numbers every CPU 0, whatever XLA calls it.
+    nb::dlpack::device device{frame.on_device ? nb::device::cuda::value : nb::device::cpu::value,
+                              frame.on_device ? frame.device_id : 0};
+    for (size_t index = 0; index < loans_.size(); ++index) {
+      const Port& port = plan_.ports[index];
+      if (!port.passed) continue;
+      loans_[index] = std::make_shared<Loan>(Loan{Layout(frame, index),
+                                                  element.data[index],
+                                                  element.bytes[index],
+                                                  device,
+                                                  reinterpret_cast<uintptr_t>(frame.stream),
+                                                  port.writable(),
+                                                  false,
+                                                  {}});
+      arrays[index] = plan_.python->from_buffer(
+          Buffer{loans_[index], port.dtype, port.dlpack_dtype, port.itemsize});
+    }
+  }
+
+  void close() override {
+    for (nb::object& array : arrays) array.reset();
+    for (const auto& loan : loans_) {
+      if (loan) loan->expired = true;
+    }
+  }
+
+  std::optional<size_t> held() const override {
+    for (size_t port = 0; port < loans_.size(); ++port) {
+      if (loans_[port].use_count() > 1) return port;
+    }
+    return std::nullopt;
+  }
+
+  void abandon() noexcept override { close(); }
+  bool has_offspring() const override { return held().has_value(); }
+
+ private:
+  const Plan& plan_;
+  std::vector<std::shared_ptr<Loan>> loans_;
+};
+
+}  // namespace
+
+std::unique_ptr<Views> make_buffer_views(const Plan& plan) {
+  return std::make_unique<BufferViews>(plan);
+}
+
+void bind_buffer(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Buffer>(module, "Buffer",
+                     "One of XLA's buffers, as a DLPack producer. Valid only during the call.")
+      .def_ro("dtype", &Buffer::dtype, "The NumPy dtype.")
+      .def_prop_ro("shape", [](const Buffer& self) { return to_tuple(self.loan->layout.shape); })
+      .def_prop_ro("strides", &Buffer::byte_strides, "In bytes, as in NumPy.")
+      .def_prop_ro("ndim", [](const Buffer& self) { return self.loan->layout.shape.size(); })
+      .def_prop_ro("size", [](const Buffer& self) { return self.loan->bytes / self.itemsize; })
+      .def_prop_ro("nbytes", [](const Buffer& self) { return self.loan->bytes; })
+      .def_prop_ro("writeable", [](const Buffer& self) { return self.loan->writable; })
+      .def_prop_ro("ptr", &Buffer::address, "The address of the first element.")
+      .def_prop_ro("__cuda_array_interface__", &Buffer::cuda_array_interface)
+      .def("__array__", &Buffer::numpy, "dtype"_a = nb::none(), "copy"_a = nb::none())
+      .def("__dlpack__", &Buffer::dlpack, nb::kw_only(), "stream"_a = nb::none(),
+           "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none())
+      .def("__dlpack_device__", &Buffer::device)
+      .def("__repr__", [](const Buffer& self) {
+        return nb::str("Buffer(shape={}, dtype={}, device={}, {})")
+            .format(to_tuple(self.loan->layout.shape), self.dtype, self.on_host() ? "cpu" : "cuda",
+                    self.loan->expired    ? "expired"
+                    : self.loan->writable ? "writable"
+                                          : "read-only");
+      });
+}
+
+}  // namespace jaxcb

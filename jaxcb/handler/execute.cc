@@ -1,0 +1,189 @@
+#include "jaxcb/handler/execute.h"
+
+#include <condition_variable>
+#include <random>
+
+#include "jaxcb/handler/checks.h"
+#include "jaxcb/handler/interpreter.h"
+#include "jaxcb/handler/native_call.h"
+#include "jaxcb/handler/python_call.h"
+#include "jaxcb/host/float_mode.h"
+
+namespace jaxcb {
+
+std::atomic<int> debug_depth{0};
+
+namespace {
+
+struct ThreadState {
+  ThreadState() { element.mark = std::random_device()(); }
+
+  const Frame* frame = nullptr;
+  Element element;
+};
+
+thread_local ThreadState thread_state;
+
+/// Makes a frame current on this thread.
+class Visit {
+ public:
+  Visit(ThreadState& thread, const Frame& frame) : thread_(thread) {
+    thread.element.attach(frame);
+    thread.frame = &frame;
+  }
+  ~Visit() { thread_.frame = nullptr; }
+
+ private:
+  ThreadState& thread_;
+  GradualUnderflow float_mode_;
+};
+
+class Locks {
+ public:
+  explicit Locks(const Frame& frame) : frame_(frame) {
+    for (const auto& lock : frame.plan.locks) mutex(*lock).lock();
+  }
+  ~Locks() {
+    for (const auto& lock : frame_.plan.locks) mutex(*lock).unlock();
+  }
+
+ private:
+  std::mutex& mutex(Lock& lock) const {
+    size_t device = frame_.on_device ? 1 + static_cast<size_t>(frame_.device_id) : 0;
+    return lock.by_device[device % lock.by_device.size()];
+  }
+
+  const Frame& frame_;
+};
+
+void prepare_results(const Frame& frame) {
+  for (size_t port = frame.plan.num_operands; port < frame.plan.ports.size(); ++port) {
+    const Port& result = frame.plan.ports[port];
+    void* data = frame.buffer(port).data;
+    if (result.role == Role::kUpdated) {
+      // XLA honours the alias, but the route through the host brings separate arrays.
+      void* donor = frame.buffer(result.donor).data;
+      if (donor != data) frame.memory.copy(data, donor, frame.bytes(port));
+      continue;
+    }
+    size_t bytes = frame.bytes(port);
+    frame.memory.prepare(data, bytes);
+    if (result.role == Role::kZeroed) frame.memory.zero(data, bytes);
+  }
+}
+
+/// Calls the function on the elements that `next` yields, until it yields a negative one.
+template <class Next>
+Outcome run_elements(ThreadState& thread, const Frame& frame, Next next) {
+  Visit visit(thread, frame);
+  Element& element = thread.element;
+  bool debug = debug_depth.load(std::memory_order_relaxed) > 0;
+  auto call_each = [&](Callee& callee) {
+    for (int64_t position = next(); position >= 0; position = next()) {
+      element.seek(position);
+      debug ? call_audited(callee, element) : call_checked(callee, element);
+    }
+  };
+
+  if (frame.plan.native) {
+    try {
+      NativeCall callee(frame);
+      call_each(callee);
+      return std::nullopt;
+    } catch (...) {
+      Interpreter interpreter;
+      return interpreter ? report_failure(element, nullptr) : Interpreter::kClosedMessage;
+    }
+  }
+
+  Interpreter interpreter;
+  if (!interpreter) return Interpreter::kClosedMessage;
+  PythonCall callee(frame);
+  try {
+    callee.enter(debug);
+    call_each(callee);
+    callee.leave();
+    return std::nullopt;
+  } catch (...) {
+    return callee.fail(element);
+  }
+}
+
+/// The elements of a parallel call. The calling thread works too and waits only for helpers that
+/// have started, so a busy pool makes it slower but cannot block it.
+class SharedWork {
+ public:
+  SharedWork(const Frame& frame, int64_t count) : frame_(frame), count_(count) {}
+
+  void help() noexcept {
+    {
+      // A helper that starts late must not touch the frame, which is gone.
+      std::lock_guard guard(mutex_);
+      if (next_ >= count_ || thread_state.frame) return;
+      ++working_;
+    }
+    Outcome outcome;
+    try {
+      outcome = run_elements(thread_state, frame_, [this] {
+        int64_t position = next_++;
+        return position < count_ ? position : -1;
+      });
+    } catch (const std::exception& error) {
+      outcome = error.what();
+    }
+    std::lock_guard guard(mutex_);
+    next_ = count_;
+    if (!outcome_) outcome_ = std::move(outcome);
+    if (--working_ == 0) finished_.notify_all();
+  }
+
+  Outcome wait() {
+    std::unique_lock guard(mutex_);
+    finished_.wait(guard, [this] { return working_ == 0; });
+    return outcome_;
+  }
+
+ private:
+  const Frame& frame_;
+  const int64_t count_;
+  std::atomic<int64_t> next_{0};
+  std::mutex mutex_;
+  std::condition_variable finished_;
+  int working_ = 0;
+  Outcome outcome_;
+};
+
+Outcome run_in_parallel(const Frame& frame, int64_t count) {
+  auto work = std::make_shared<SharedWork>(frame, count);
+  for (int64_t helpers = std::min(frame.pool->size(), count) - 1; helpers > 0; --helpers) {
+    frame.pool->schedule([work] { work->help(); });
+  }
+  work->help();
+  return work->wait();
+}
+
+}  // namespace
+
+const Frame* current_frame() noexcept { return thread_state.frame; }
+
+Outcome execute(const Frame& frame) noexcept {
+  try {
+    ThreadState& thread = thread_state;
+    if (thread.frame) {
+      return "jaxcb: a callback ran a JAX computation that contains a callback. The function "
+             "must not call JAX; call the other callback's __wrapped__ function instead.";
+    }
+    int64_t count = frame.num_elements();
+    if (count == 0) return std::nullopt;
+    prepare_results(frame);
+
+    Locks locks(frame);
+    if (frame.plan.parallel && frame.pool && count > 1) return run_in_parallel(frame, count);
+    int64_t position = 0;
+    return run_elements(thread, frame, [&] { return position < count ? position++ : -1; });
+  } catch (const std::exception& error) {
+    return std::string("jaxcb: ") + error.what();
+  }
+}
+
+}  // namespace jaxcb

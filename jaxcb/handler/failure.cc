@@ -1,0 +1,78 @@
+#include "jaxcb/handler/failure.h"
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "jaxcb/handler/views.h"
+
+namespace jaxcb {
+namespace {
+
+nb::object current_error(const Plan& plan) {
+  try {
+    throw;
+  } catch (const nb::python_error& error) {
+    return nb::borrow(error.value());
+  } catch (const Misuse& misuse) {
+    return plan.hooks.attr("misuse")(misuse.kind, misuse.port, misuse.detail);
+  } catch (const std::exception& error) {
+    return nb::handle(PyExc_RuntimeError)(error.what());
+  }
+}
+
+std::vector<std::pair<uintptr_t, uintptr_t>> address_ranges(const Frame& frame) {
+  std::vector<std::pair<uintptr_t, uintptr_t>> ranges;
+  for (size_t port = 0; port < frame.plan.ports.size(); ++port) {
+    auto start = reinterpret_cast<uintptr_t>(frame.buffer(port).data);
+    ranges.emplace_back(start, start + frame.bytes(port));
+  }
+  return ranges;
+}
+
+int raise_pending(void* pointer) {
+  nb::object error = nb::steal(static_cast<PyObject*>(pointer));
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  return -1;
+}
+
+// JAX turns every failure into an Exception, which a program may swallow. So an interrupt is
+// raised once more, in the main thread.
+void forward_interrupt(nb::handle error) {
+  if (!error.is_valid() || !PyErr_GivenExceptionMatches(error.ptr(), PyExc_KeyboardInterrupt)) {
+    return;
+  }
+  if (Py_AddPendingCall(raise_pending, error.inc_ref().ptr()) != 0) {
+    error.dec_ref();
+    PyErr_SetInterrupt();
+  }
+}
+
+}  // namespace
+
+std::string report_failure(const Element& element, Views* views) noexcept {
+  const Plan& plan = element.frame().plan;
+  std::string text = "jaxcb: a callback failed, and so did the report of its error";
+  nb::object error;
+  try {
+    error = current_error(plan);
+    auto ranges = address_ranges(element.frame());
+    nb::list anchors = views ? views->anchors() : nb::list();
+    text = nb::cast<std::string>(plan.hooks.attr("report")(error, element.index, ranges, anchors));
+    anchors.clear();
+    if (views) {
+      views->close();
+      if (views->has_offspring()) plan.hooks.attr("rescue")(ranges, views->anchors());
+    }
+  } catch (const nb::python_error& second) {
+    if (second.matches(PyExc_KeyboardInterrupt)) error = nb::borrow(second.value());
+    text += std::string(": ") + second.what();
+  } catch (const std::exception& second) {
+    text += std::string(": ") + second.what();
+  }
+  if (views) views->abandon();
+  forward_interrupt(error);
+  return text;
+}
+
+}  // namespace jaxcb

@@ -1,0 +1,153 @@
+// One visit of XLA to the handler, and one batch element of it.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <vector>
+
+#include "jaxcb/handler/plan.h"
+#include "xla/ffi/api/c_api.h"
+
+namespace jaxcb {
+
+/// The memory operations of a platform, ordered on the call's stream. They throw on failure.
+class Memory {
+ public:
+  virtual void zero(void* data, size_t bytes) const = 0;
+  /// Either side may be host memory. The copy is complete on return.
+  virtual void copy(void* to, const void* from, size_t bytes) const = 0;
+  virtual void synchronize() const = 0;
+  /// Announces that a result is about to be written for the first time.
+  virtual void prepare(void* data, size_t bytes) const = 0;
+
+ protected:
+  ~Memory() = default;
+};
+
+/// Threads that can help with the elements of a parallel call.
+class Pool {
+ public:
+  virtual int64_t size() const = 0;
+  /// The task may start at any later time, or never.
+  virtual void schedule(std::function<void()> task) const = 0;
+
+ protected:
+  ~Pool() = default;
+};
+
+struct Frame {
+  Plan& plan;
+  void* const* operands;  ///< XLA_FFI_Buffer pointers, as XLA lists them.
+  void* const* results;
+  const Memory& memory;
+  const Pool* pool;  ///< May be null.
+  bool on_device;
+  int32_t device_id;
+  void* stream;
+
+  const XLA_FFI_Buffer& buffer(size_t port) const {
+    void* entry = port < plan.num_operands ? operands[port] : results[port - plan.num_operands];
+    return *static_cast<const XLA_FFI_Buffer*>(entry);
+  }
+
+  /// The size of a port's buffer without its first `from_axis` axes.
+  size_t bytes(size_t port, size_t from_axis = 0) const {
+    const XLA_FFI_Buffer& whole = buffer(port);
+    size_t size = plan.ports[port].itemsize;
+    for (auto axis = static_cast<int64_t>(from_axis); axis < whole.rank; ++axis) {
+      size *= static_cast<size_t>(whole.dims[axis]);
+    }
+    return size;
+  }
+
+  /// Read from the buffers and not the plan, since the partitioner may have cut the batch.
+  int64_t batch_size(size_t axis) const {
+    for (size_t port = plan.ports.size(); port-- > 0;) {
+      if (int64_t size = buffer(port).dims[axis]; size != 1) return size;
+    }
+    return 1;
+  }
+
+  int64_t num_elements() const {
+    int64_t count = 1;
+    for (size_t axis = 0; axis < plan.loop_rank; ++axis) count *= batch_size(axis);
+    return count;
+  }
+};
+
+/// The shape and strides (in items) of the array that the function sees for a port.
+struct Layout {
+  std::vector<int64_t> shape;
+  std::vector<int64_t> strides;
+
+  Layout() = default;
+
+  Layout(const Frame& frame, size_t port) {
+    const XLA_FFI_Buffer& whole = frame.buffer(port);
+    shape.assign(whole.dims + frame.plan.loop_rank, whole.dims + whole.rank);
+    strides.resize(shape.size());
+    size_t first_fortran_axis = frame.plan.ports[port].fortran
+                                    ? frame.plan.batch_rank - frame.plan.loop_rank
+                                    : shape.size();
+    int64_t stride = 1;
+    auto place = [&](size_t axis) {
+      strides[axis] = stride;
+      stride *= std::max<int64_t>(shape[axis], 1);
+    };
+    for (size_t axis = first_fortran_axis; axis < shape.size(); ++axis) place(axis);
+    for (size_t axis = first_fortran_axis; axis-- > 0;) place(axis);
+  }
+};
+
+/// A cursor over the batch elements of a frame. One per thread, reused to avoid allocation.
+class Element {
+ public:
+  void attach(const Frame& frame) {
+    frame_ = &frame;
+    index.assign(frame.plan.loop_rank, 0);
+    batch_shape_.resize(index.size());
+    for (size_t axis = 0; axis < index.size(); ++axis) batch_shape_[axis] = frame.batch_size(axis);
+    data.resize(frame.plan.ports.size());
+    bytes.resize(data.size());
+    for (size_t port = 0; port < data.size(); ++port) bytes[port] = frame.bytes(port, index.size());
+  }
+
+  void seek(int64_t position) {
+    for (size_t axis = index.size(); axis-- > 1;) {
+      index[axis] = position % batch_shape_[axis];
+      position /= batch_shape_[axis];
+    }
+    if (!index.empty()) index[0] = position;
+
+    for (size_t port = 0; port < data.size(); ++port) {
+      const XLA_FFI_Buffer& whole = frame_->buffer(port);
+      int64_t offset = 0;
+      for (size_t axis = 0; axis < index.size(); ++axis) {
+        if (whole.dims[axis] != 1) offset = offset * whole.dims[axis] + index[axis];
+      }
+      data[port] = static_cast<char*>(whole.data) + static_cast<size_t>(offset) * bytes[port];
+    }
+  }
+
+  const Frame& frame() const { return *frame_; }
+
+  std::vector<int64_t> index;
+  std::vector<char*> data;  ///< By port.
+  std::vector<size_t> bytes;
+  uint64_t mark = 0;  ///< What unwritten results hold; see checks.h.
+
+ private:
+  const Frame* frame_ = nullptr;
+  std::vector<int64_t> batch_shape_;
+};
+
+/// Calls the user's function on one element; throws if it fails.
+class Callee {
+ public:
+  virtual void call(const Element& element) = 0;
+
+ protected:
+  ~Callee() = default;
+};
+
+}  // namespace jaxcb

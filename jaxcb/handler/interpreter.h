@@ -1,0 +1,28 @@
+// Entering Python from XLA's threads, up to the moment that the interpreter shuts down.
+#pragma once
+
+#include <Python.h>
+
+namespace jaxcb {
+
+/// Holds the GIL, unless the interpreter is shutting down.
+class Interpreter {
+ public:
+  Interpreter() noexcept;
+  ~Interpreter();
+  Interpreter(const Interpreter&) = delete;
+  Interpreter& operator=(const Interpreter&) = delete;
+
+  explicit operator bool() const { return entered_; }
+
+  /// Waits for running calls and refuses new ones. Python would kill their threads mid-call.
+  static void close() noexcept;
+
+  static constexpr const char* kClosedMessage = "jaxcb: the Python interpreter is shutting down";
+
+ private:
+  bool entered_;
+  PyGILState_STATE state_ = PyGILState_UNLOCKED;
+};
+
+}  // namespace jaxcb

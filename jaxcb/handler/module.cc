@@ -1,0 +1,133 @@
+// The Python face of the handler; jaxcb/_core.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "jaxcb/device/entry.h"
+#include "jaxcb/handler/buffer.h"
+#include "jaxcb/handler/execute.h"
+#include "jaxcb/handler/interpreter.h"
+#include "jaxcb/handler/native_call.h"
+#include "jaxcb/host/entry.h"
+#include "jaxcb/host/numpy_views.h"
+
+namespace jaxcb {
+namespace {
+
+using namespace nb::literals;
+
+void bind_port(nb::module_& module) {
+  nb::enum_<Role>(module, "Role")
+      .value("INPUT", Role::kInput)
+      .value("DONOR", Role::kDonor)
+      .value("FRESH", Role::kFresh)
+      .value("SCRATCH", Role::kScratch)
+      .value("ZEROED", Role::kZeroed)
+      .value("UPDATED", Role::kUpdated);
+  nb::class_<Port>(module, "Port")
+      .def(
+          "__init__",
+          [](Port* self, Role role, size_t donor, bool passed, bool fortran, nb::object dtype,
+             std::optional<uint8_t> dlpack_code, size_t component_size, uint64_t invalid_bits) {
+            auto itemsize = nb::cast<size_t>(dtype.attr("itemsize"));
+            nb::dlpack::dtype dlpack_dtype;
+            if (dlpack_code) dlpack_dtype = {*dlpack_code, static_cast<uint8_t>(8 * itemsize), 1};
+            new (self) Port{role,         donor,    passed,         fortran,     std::move(dtype),
+                            dlpack_dtype, itemsize, component_size, invalid_bits};
+          },
+          "role"_a, "donor"_a, "passed"_a, "fortran"_a, "dtype"_a, "dlpack_code"_a.none(),
+          "component_size"_a, "invalid_bits"_a);
+}
+
+void bind_targets(nb::module_& module) {
+  nb::enum_<Recipe::Kind>(module, "RecipeKind")
+      .value("CONSTANT", Recipe::Kind::kConstant)
+      .value("PORT", Recipe::Kind::kPort)
+      .value("TUPLE", Recipe::Kind::kTuple)
+      .value("TREE", Recipe::Kind::kTree);
+  nb::class_<Recipe>(module, "Recipe")
+      .def(nb::init<Recipe::Kind, nb::object, size_t, std::vector<Recipe>>(), "kind"_a,
+           "object"_a = nb::none(), "port"_a = 0, "children"_a = nb::tuple());
+  nb::class_<PythonTarget>(module, "PythonTarget")
+      .def(nb::init<nb::object, bool, std::vector<Recipe>, nb::tuple, nb::object, bool, int64_t,
+                    bool>(),
+           "function"_a, "weak"_a, "arguments"_a, "keywords"_a, "from_buffer"_a.none(),
+           "always_finish"_a, "returned_port"_a, "scoped"_a);
+
+  nb::enum_<Word::Kind>(module, "WordKind")
+      .value("CONSTANT", Word::Kind::kConstant)
+      .value("PORT", Word::Kind::kPort)
+      .value("PORT_LIST", Word::Kind::kPortList)
+      .value("STREAM", Word::Kind::kStream);
+  nb::class_<Word>(module, "Word").def(nb::init<Word::Kind, intptr_t>(), "kind"_a, "value"_a = 0);
+  nb::class_<NativeTarget>(module, "NativeTarget")
+      .def(nb::init<uintptr_t, std::vector<Word>, bool, bool>(), "address"_a, "words"_a,
+           "returns_status"_a, "words_follow_shapes"_a);
+  module.attr("MAX_NATIVE_ARGUMENTS") = kMaxNativeArguments;
+}
+
+void bind_plan(nb::module_& module) {
+  nb::class_<Lock>(module, "Lock", nb::is_weak_referenceable()).def(nb::init<>());
+  nb::class_<Plan>(module, "Plan", nb::is_weak_referenceable())
+      .def(
+          "__init__",
+          [](Plan* self, uint64_t preferred_key, std::vector<Port> ports, size_t num_operands,
+             size_t batch_rank, size_t loop_rank, bool parallel, bool pure,
+             std::vector<std::shared_ptr<Lock>> locks, nb::object hooks, nb::handle target) {
+            Plan& plan = *new (self) Plan;
+            plan.writes_sparsely = std::vector<std::atomic<bool>>(ports.size());
+            plan.ports = std::move(ports);
+            plan.num_operands = num_operands;
+            plan.batch_rank = batch_rank;
+            plan.loop_rank = loop_rank;
+            plan.parallel = parallel;
+            plan.pure = pure;
+            std::sort(locks.begin(), locks.end());
+            locks.erase(std::unique(locks.begin(), locks.end()), locks.end());
+            plan.locks = std::move(locks);
+            plan.hooks = std::move(hooks);
+            if (nb::isinstance<NativeTarget>(target)) {
+              plan.native = nb::cast<NativeTarget>(target);
+            } else {
+              plan.python = nb::cast<PythonTarget>(target);
+            }
+            plan.publish(preferred_key);
+          },
+          "preferred_key"_a, "ports"_a, "num_operands"_a, "batch_rank"_a, "loop_rank"_a,
+          "parallel"_a, "pure"_a, "locks"_a, "hooks"_a, "target"_a)
+      .def_ro("key", &Plan::key)
+      .def("__call__", &execute_on_arrays, nb::call_guard<nb::gil_scoped_release>());
+}
+
+nb::object current_call() {
+  const Frame* frame = current_frame();
+  if (!frame) return nb::none();
+  return nb::make_tuple(frame->plan.hooks, frame->device_id,
+                        reinterpret_cast<uintptr_t>(frame->stream));
+}
+
+}  // namespace
+}  // namespace jaxcb
+
+NB_MODULE(_core, module) {
+  using namespace jaxcb;
+  // JAX's caches keep plans alive past the end of the interpreter.
+  nb::set_leak_warnings(false);
+  import_numpy();
+  bind_port(module);
+  bind_targets(module);
+  bind_plan(module);
+  bind_buffer(module);
+
+  module.attr("cpu_handler") = nb::capsule(reinterpret_cast<void*>(&cpu_handler));
+  module.attr("cuda_handler") = nb::capsule(reinterpret_cast<void*>(&cuda_handler));
+  module.def("current_call", &current_call);
+  module.def("add_debug_depth", [](int change) { debug_depth += change; });
+  module.def("detach_array", &detach_array);
+  module.def("close_on_release", [] {
+    return nb::capsule(&debug_depth, [](void*) noexcept { Interpreter::close(); });
+  });
+}

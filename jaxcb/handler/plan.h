@@ -1,0 +1,119 @@
+// Everything about a call that is decided before run time. Built by jaxcb/plan.py.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace jaxcb {
+
+namespace nb = nanobind;
+
+class Views;
+
+/// What the function may do with a buffer, and what is in it beforehand.
+enum class Role : uint8_t {
+  kInput,    ///< Read-only.
+  kDonor,    ///< An operand whose memory is also a result's.
+  kFresh,    ///< A result that must be written.
+  kScratch,  ///< A result that nobody reads.
+  kZeroed,   ///< A result that starts as zeros.
+  kUpdated,  ///< A result that starts as its donor's values.
+};
+
+/// One operand or result.
+struct Port {
+  Role role;
+  size_t donor;  ///< The operand that a kUpdated port aliases.
+  bool passed;   ///< Whether the function gets an array for it.
+  bool fortran;
+  nb::object dtype;
+  nb::dlpack::dtype dlpack_dtype;  ///< Has no bits if DLPack lacks the type.
+  size_t itemsize;
+  size_t component_size;  ///< Half the item size for complex types.
+  uint64_t invalid_bits;  ///< Turn any word into NaNs, or into values that the type never takes.
+
+  bool writable() const { return role != Role::kInput && role != Role::kDonor; }
+};
+
+/// How to build one Python argument from the ports' arrays.
+struct Recipe {
+  enum class Kind : uint8_t { kConstant, kPort, kTuple, kTree };
+
+  Kind kind;
+  nb::object object;  ///< The constant, the tuple's type, or a function of a list of leaves.
+  size_t port;
+  std::vector<Recipe> children;
+};
+
+struct PythonTarget {
+  nb::object function;
+  bool weak;                      ///< `function` is a weak reference.
+  std::vector<Recipe> arguments;  ///< Positional ones, then those in `keywords`.
+  nb::tuple keywords;
+  nb::object from_buffer;  ///< Makes an array of a Buffer; None for NumPy views.
+  bool always_finish;      ///< Call the `finish` hook even after a plain return.
+  int64_t returned_port;   ///< Where a returned array goes, or -1.
+  bool scoped;             ///< Enter the `scope` hook around calls.
+};
+
+/// One machine word passed to a native function.
+struct Word {
+  enum class Kind : uint8_t { kConstant, kPort, kPortList, kStream };
+
+  Kind kind;
+  intptr_t value;  ///< The constant, or the index of the (first) port.
+};
+
+struct NativeTarget {
+  uintptr_t address;
+  std::vector<Word> words;
+  bool returns_status;
+  bool words_follow_shapes;  ///< Ask the `native_words` hook once for each new set of shapes.
+};
+
+/// Keeps the calls of a function from overlapping. GPUs do not share a mutex, because one that
+/// waits for another can deadlock against a collective.
+struct Lock {
+  std::array<std::mutex, 64> by_device;
+};
+
+struct Plan {
+  Plan();
+  ~Plan();
+
+  /// Makes the plan findable under the first free key from `preferred_key` on.
+  void publish(uint64_t preferred_key);
+  /// Returns null if no live plan has the key.
+  static Plan* find(uint64_t key) noexcept;
+
+  uint64_t key = 0;
+  std::vector<Port> ports;  ///< Operands, then results.
+  size_t num_operands = 0;
+  size_t batch_rank = 0;  ///< Leading axes of every buffer; an operand's may be 1, to broadcast.
+  size_t loop_rank = 0;   ///< Those of them that the handler loops over.
+  bool parallel = false;
+  bool pure = true;
+  std::vector<std::shared_ptr<Lock>> locks;  ///< Sorted, so that all take them in one order.
+  nb::object hooks;                          ///< A jaxcb.hooks.Hooks.
+  std::optional<PythonTarget> python;
+  std::optional<NativeTarget> native;
+
+  // What earlier calls have left or found out.
+  std::vector<std::unique_ptr<Views>> idle_views;  ///< Guarded by the GIL.
+  bool makes_old_garbage = false;                  ///< Guarded by the GIL.
+  std::vector<std::atomic<bool>> writes_sparsely;  ///< By port.
+  std::mutex words_mutex;
+  std::map<std::vector<int64_t>, std::vector<Word>> words_by_shapes;
+};
+
+}  // namespace jaxcb

@@ -1,0 +1,171 @@
+#include "jaxcb/handler/python_call.h"
+
+#include "jaxcb/handler/buffer.h"
+#include "jaxcb/handler/checks.h"
+#include "jaxcb/host/numpy_views.h"
+
+namespace jaxcb {
+namespace {
+
+nb::object checked(PyObject* result) {
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
+
+/// The owned arguments of a vectorcall, on the stack unless there are many.
+class ArgumentStack {
+ public:
+  explicit ArgumentStack(size_t capacity) {
+    if (capacity >= small_.size()) large_.resize(capacity + 1);
+    // The callee may use the slot in front, which saves a bound method from copying.
+    items_ = (large_.empty() ? small_.data() : large_.data()) + 1;
+  }
+  ~ArgumentStack() {
+    while (size_ > 0) Py_DECREF(items_[--size_]);
+  }
+
+  void push(nb::object item) { items_[size_++] = item.release().ptr(); }
+  PyObject** items() const { return items_; }
+
+ private:
+  std::array<PyObject*, 12> small_;
+  std::vector<PyObject*> large_;
+  PyObject** items_;
+  size_t size_ = 0;
+};
+
+/// Keeps a call's garbage in the youngest generation, where it is cheap to collect.
+class CollectorPause {
+ public:
+  explicit CollectorPause(bool wanted) : paused_(wanted && PyGC_Disable()) {}
+  ~CollectorPause() {
+    if (paused_) PyGC_Enable();
+  }
+
+ private:
+  bool paused_;
+};
+
+}  // namespace
+
+PythonCall::PythonCall(const Frame& frame) noexcept : frame_(frame), target_(*frame.plan.python) {}
+
+void PythonCall::enter(bool debug) {
+  Plan& plan = frame_.plan;
+  function_ = target_.weak ? target_.function() : target_.function;
+  if (function_.is_none()) throw Misuse{"collected"};
+
+  if (!plan.idle_views.empty()) {
+    views_ = std::move(plan.idle_views.back());
+    plan.idle_views.pop_back();
+  } else {
+    views_ = target_.from_buffer.is_none() ? make_numpy_views(plan) : make_buffer_views(plan);
+  }
+
+  if (target_.scoped || debug) {
+    auto stream = reinterpret_cast<uintptr_t>(frame_.stream);
+    nb::object scope = plan.hooks.attr("scope")(frame_.device_id, stream, debug);
+    scope.attr("__enter__")();
+    scope_ = std::move(scope);
+  }
+}
+
+void PythonCall::call(const Element& element) {
+  CollectorPause pause(frame_.plan.makes_old_garbage);
+  views_->open(element);
+  {
+    nb::object value = invoke();
+    if (!is_settled(value)) finish(element, value);
+  }
+  views_->close();
+  if (views_->held()) reclaim();
+  // A ufunc runs no bytecode, so Python would not notice Ctrl-C by itself.
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+void PythonCall::leave() {
+  exit_scope();
+  frame_.plan.idle_views.push_back(std::move(views_));
+}
+
+std::string PythonCall::fail(const Element& element) noexcept {
+  try {
+    exit_scope();
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable("leaving the scope of a failed jaxcb callback");
+  }
+  return report_failure(element, views_.get());
+}
+
+void PythonCall::exit_scope() {
+  if (!scope_.is_valid()) return;
+  nb::object scope = std::move(scope_);
+  scope.attr("__exit__")(nb::none(), nb::none(), nb::none());
+}
+
+nb::object PythonCall::build(const Recipe& recipe) const {
+  if (recipe.kind == Recipe::Kind::kPort) return views_->arrays[recipe.port];
+  if (recipe.kind == Recipe::Kind::kConstant) return recipe.object;
+
+  nb::object items = checked(PyTuple_New(static_cast<Py_ssize_t>(recipe.children.size())));
+  Py_ssize_t index = 0;
+  for (const Recipe& child : recipe.children) {
+    PyObject* item = build(child).release().ptr();
+    PyTuple_SET_ITEM(items.ptr(), index++, item);
+  }
+  if (recipe.kind == Recipe::Kind::kTree) return recipe.object(items);
+
+  auto* type = reinterpret_cast<PyTypeObject*>(recipe.object.ptr());
+  if (type == &PyTuple_Type) return items;
+  // This skips a named tuple's __new__, which is written in Python.
+  return checked(PyTuple_Type.tp_new(type, checked(PyTuple_Pack(1, items.ptr())).ptr(), nullptr));
+}
+
+nb::object PythonCall::invoke() const {
+  ArgumentStack stack(target_.arguments.size());
+  for (const Recipe& recipe : target_.arguments) stack.push(build(recipe));
+  size_t num_keywords = target_.keywords.size();
+  size_t num_positional = target_.arguments.size() - num_keywords;
+  return checked(PyObject_Vectorcall(function_.ptr(), stack.items(),
+                                     num_positional | PY_VECTORCALL_ARGUMENTS_OFFSET,
+                                     num_keywords ? target_.keywords.ptr() : nullptr));
+}
+
+/// Whether a return value needs no more attention.
+bool PythonCall::is_settled(nb::handle value) const {
+  if (target_.returned_port >= 0 &&
+      views_->try_store(static_cast<size_t>(target_.returned_port), value)) {
+    return true;
+  }
+  if (target_.always_finish) return false;
+  if (value.is_none()) return true;
+  auto results = views_->arrays.begin() + static_cast<ptrdiff_t>(frame_.plan.num_operands);
+  return std::any_of(results, views_->arrays.end(), [&](nb::handle out) { return out.is(value); });
+}
+
+void PythonCall::finish(const Element& element, nb::handle value) const {
+  const Plan& plan = frame_.plan;
+  nb::list arrays, addresses, unwritten;
+  for (size_t port = plan.num_operands; port < plan.ports.size(); ++port) {
+    arrays.append(views_->arrays[port]);
+    addresses.append(reinterpret_cast<uintptr_t>(element.data[port]));
+    unwritten.append(plan.ports[port].role == Role::kFresh && !frame_.on_device &&
+                     holds_mark(element, port));
+  }
+  plan.hooks.attr("finish")(value, arrays, addresses, unwritten);
+}
+
+/// An array is still referred to. That is an error, unless only garbage refers to it.
+void PythonCall::reclaim() {
+  nb::object collect = frame_.plan.hooks.attr("collect");
+  for (int generation = 0; generation < 3; ++generation) {
+    collect(generation);
+    if (views_->held()) continue;
+    if (generation == 2) frame_.plan.makes_old_garbage = true;
+    views_->close();
+    return;
+  }
+  throw Misuse{"kept", *views_->held()};
+}
+
+}  // namespace jaxcb

@@ -1,0 +1,35 @@
+// Calls a Python function on arrays over XLA's buffers.
+#pragma once
+
+#include "jaxcb/handler/failure.h"
+#include "jaxcb/handler/views.h"
+
+namespace jaxcb {
+
+/// One thread's calls within one frame. All of it needs the GIL.
+class PythonCall final : public Callee {
+ public:
+  explicit PythonCall(const Frame& frame) noexcept;
+
+  void enter(bool debug);
+  void call(const Element& element) override;
+  void leave();
+  /// Instead of `leave`, while an exception is being handled.
+  std::string fail(const Element& element) noexcept;
+
+ private:
+  nb::object build(const Recipe& recipe) const;
+  nb::object invoke() const;
+  bool is_settled(nb::handle value) const;
+  void finish(const Element& element, nb::handle value) const;
+  void reclaim();
+  void exit_scope();
+
+  const Frame& frame_;
+  const PythonTarget& target_;
+  nb::object function_;
+  nb::object scope_;
+  std::unique_ptr<Views> views_;
+};
+
+}  // namespace jaxcb

@@ -1,0 +1,34 @@
+// The arrays that a Python function gets over XLA's buffers.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "jaxcb/handler/frame.h"
+
+namespace jaxcb {
+
+/// Used by one call at a time, with the GIL held.
+class Views {
+ public:
+  virtual ~Views() = default;
+
+  /// Points `arrays` at an element.
+  virtual void open(const Element& element) = 0;
+  /// Copies a returned value into a port if that needs no conversion.
+  virtual bool try_store(size_t /*port*/, nb::handle /*value*/) { return false; }
+  /// Lets go of whatever should not outlive the call.
+  virtual void close() = 0;
+  /// After `close`: a port whose memory somebody can still reach.
+  virtual std::optional<size_t> held() const = 0;
+  /// After `close`: whether a slice or an export of an array may be alive.
+  virtual bool has_offspring() const = 0;
+  /// The objects that every NumPy slice of the arrays has among its bases.
+  virtual nb::list anchors() const { return {}; }
+  /// After a failure: cuts the arrays off from XLA's memory, for good.
+  virtual void abandon() noexcept = 0;
+
+  std::vector<nb::object> arrays;  ///< By port; null where the function gets none.
+};
+
+}  // namespace jaxcb

@@ -1,0 +1,188 @@
+#include "jaxcb/host/numpy_views.h"
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#include <numpy/arrayobject.h>
+
+namespace jaxcb {
+namespace {
+
+constexpr npy_intp kLargestDetachedCopy = npy_intp{64} << 20;
+
+// NumPy would allocate for a null pointer, which XLA may give for an empty buffer.
+alignas(16) char nowhere[16];
+
+PyArrayObject* as_array(nb::handle array) { return reinterpret_cast<PyArrayObject*>(array.ptr()); }
+
+PyArrayObject_fields& fields(nb::handle array) {
+  return *reinterpret_cast<PyArrayObject_fields*>(array.ptr());
+}
+
+/// The same array objects serve call after call; only their data pointers move.
+class NumpyViews final : public Views {
+ public:
+  explicit NumpyViews(const Plan& plan) : plan_(plan), states_(plan.ports.size()) {
+    arrays.resize(states_.size());
+    for (size_t port = 0; port < states_.size(); ++port) {
+      if (plan.ports[port].passed) passed_.push_back(port);
+    }
+  }
+
+  void open(const Element& element) override {
+    for (size_t port : passed_) {
+      if (!is_reusable(element.frame(), port)) rebuild(element.frame(), port);
+      fields(arrays[port]).data = element.data[port] ? element.data[port] : nowhere;
+    }
+  }
+
+  bool try_store(size_t port, nb::handle value) override {
+    if (!PyArray_CheckExact(value.ptr())) return false;
+    PyArrayObject *from = as_array(value), *to = as_array(arrays[port]);
+    if (PyArray_DESCR(from) != PyArray_DESCR(to) || !PyArray_SAMESHAPE(from, to)) return false;
+    if (PyArray_CopyInto(to, from) < 0) throw nb::python_error();
+    return true;
+  }
+
+  void close() override {
+    for (size_t port : passed_) {
+      // A weak reference could reach the array between calls, so it has to die.
+      nb::object& array = arrays[port];
+      if (array.is_valid() && fields(array).weakreflist && Py_REFCNT(array.ptr()) == 1) {
+        array.reset();
+      }
+    }
+  }
+
+  std::optional<size_t> held() const override {
+    for (size_t port : passed_) {
+      if (is_shared(port) || has_slices(port)) return port;
+    }
+    return std::nullopt;
+  }
+
+  bool has_offspring() const override {
+    return std::any_of(passed_.begin(), passed_.end(), [this](size_t port) {
+      return has_slices(port) || (is_shared(port) && fields(arrays[port])._buffer_info);
+    });
+  }
+
+  nb::list anchors() const override {
+    nb::list anchors;
+    for (const State& state : states_) {
+      if (state.anchor.is_valid()) anchors.append(state.anchor);
+    }
+    return anchors;
+  }
+
+  void abandon() noexcept override {
+    for (size_t port : passed_) {
+      if (is_shared(port)) detach_array(arrays[port]);
+      arrays[port].reset();
+    }
+  }
+
+ private:
+  struct State {
+    /// The array's base. NumPy makes it the base of every slice too, so it counts them. Being
+    /// read-only for an input, it also stops setflags(write=True).
+    nb::object anchor;
+    Layout layout;
+    int flags = 0;
+  };
+
+  bool is_shared(size_t port) const {
+    return arrays[port].is_valid() && Py_REFCNT(arrays[port].ptr()) > 1;
+  }
+
+  bool has_slices(size_t port) const {
+    nb::handle anchor = states_[port].anchor;
+    if (!anchor.is_valid()) return false;
+    bool is_base = arrays[port].is_valid() && fields(arrays[port]).base == anchor.ptr();
+    return Py_REFCNT(anchor.ptr()) > 1 + is_base;
+  }
+
+  /// The function may have changed the array's shape, dtype or flags, and XLA the buffer's shape.
+  bool is_reusable(const Frame& frame, size_t port) const {
+    if (!arrays[port].is_valid()) return false;
+    const PyArrayObject_fields& array = fields(arrays[port]);
+    const State& state = states_[port];
+    size_t rank = state.layout.shape.size();
+    if (array.flags != state.flags || array.base != state.anchor.ptr() ||
+        static_cast<size_t>(array.nd) != rank ||
+        reinterpret_cast<PyObject*>(array.descr) != plan_.ports[port].dtype.ptr()) {
+      return false;
+    }
+    const int64_t* shape = frame.buffer(port).dims + plan_.loop_rank;
+    auto itemsize = static_cast<int64_t>(plan_.ports[port].itemsize);
+    for (size_t axis = 0; axis < rank; ++axis) {
+      if (shape[axis] != state.layout.shape[axis] || shape[axis] != array.dimensions[axis] ||
+          array.strides[axis] != state.layout.strides[axis] * itemsize) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  void rebuild(const Frame& frame, size_t index) {
+    const Port& port = plan_.ports[index];
+    State& state = states_[index];
+    Layout empty;
+    empty.shape = {0};
+    empty.strides = {1};
+    state.anchor = numpy_view(nowhere, empty, port.dtype, port.writable(), nb::capsule(nowhere));
+    state.layout = Layout(frame, index);
+    arrays[index] = numpy_view(nowhere, state.layout, port.dtype, port.writable(), state.anchor);
+    state.flags = fields(arrays[index]).flags;
+  }
+
+  const Plan& plan_;
+  std::vector<size_t> passed_;
+  std::vector<State> states_;
+};
+
+}  // namespace
+
+void import_numpy() {
+  if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+}
+
+std::unique_ptr<Views> make_numpy_views(const Plan& plan) {
+  return std::make_unique<NumpyViews>(plan);
+}
+
+nb::object numpy_view(char* data, const Layout& layout, nb::handle dtype, bool writable,
+                      nb::handle owner) {
+  auto* descriptor = reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr());
+  std::vector<npy_intp> shape(layout.shape.begin(), layout.shape.end()), strides;
+  for (int64_t stride : layout.strides) strides.push_back(stride * PyDataType_ELSIZE(descriptor));
+  nb::object array = nb::steal(PyArray_NewFromDescr(
+      &PyArray_Type, descriptor, static_cast<int>(shape.size()), shape.data(), strides.data(),
+      data ? data : nowhere, writable ? NPY_ARRAY_WRITEABLE : 0, nullptr));
+  if (!array.is_valid() || PyArray_SetBaseObject(as_array(array), owner.inc_ref().ptr()) < 0) {
+    throw nb::python_error();
+  }
+  return array;
+}
+
+void detach_array(nb::handle array) noexcept {
+  if (!PyArray_Check(array.ptr()) || PyArray_CHKFLAGS(as_array(array), NPY_ARRAY_OWNDATA)) return;
+  PyArrayObject_fields& view = fields(array);
+  PyObject* copy = nullptr;
+  if (PyArray_NBYTES(as_array(array)) <= kLargestDetachedCopy) {
+    copy =
+        PyArray_FromArray(as_array(array), nullptr, NPY_ARRAY_ENSURECOPY | NPY_ARRAY_ENSUREARRAY);
+    if (!copy) PyErr_Clear();
+  }
+  for (int axis = 0; axis < view.nd; ++axis) {
+    if (copy) {
+      view.strides[axis] = fields(copy).strides[axis];
+    } else {
+      view.dimensions[axis] = 0;
+    }
+  }
+  view.data = copy ? fields(copy).data : nowhere;
+  PyArray_UpdateFlags(as_array(array), NPY_ARRAY_UPDATE_ALL);
+  Py_XSETREF(view.base, copy);
+}
+
+}  // namespace jaxcb
