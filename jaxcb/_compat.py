@@ -1,0 +1,170 @@
+"""Every private, experimental or version-dependent use of JAX."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import callback, config, core, dispatch, effects, util, xla_bridge
+from jax._src import custom_partitioning_sharding_rule as sharding_rules
+from jax._src.interpreters import ad, mlir
+from jax._src.lib import xla_client  # type: ignore[attr-defined]
+from jax.extend.core import Primitive
+
+HloSharding: Any = xla_client.HloSharding
+REPLICATED_SUBGROUP: Any = xla_client.OpSharding.Type.REPLICATED
+TOKEN_TYPE: Any = core.abstract_token
+
+
+def is_eager() -> bool:
+    """Whether no transformation is active, and `jit` would compile and run a function."""
+    return type(core.trace_ctx.trace) is core.EvalTrace and not config.disable_jit.value
+
+
+def is_ref(value: object) -> bool:
+    return isinstance(value, jax.Ref)
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Makes `jit` compile whatever the settings, as it must to evaluate a primitive."""
+    with jax.disable_jit(False), config.eager_constant_folding(False):
+        yield
+
+
+def hold_weakly(parameter_type: type) -> None:
+    """Keeps JAX's cache of abstract evaluations from holding on to primitive parameters."""
+    util.weakref_cache_key_types.add(parameter_type)
+
+
+def lower_with_devices(primitive: Primitive) -> None:
+    """Lets the primitive's lowering rule see the devices, which `sharding=` names."""
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def before_reverse_mode(primitive: Primitive, check: Callable[..., None]) -> None:
+    """Calls `check(is_perturbed, **params)` before the forward pass of `grad` or `vjp`."""
+
+    def linearize(is_vjp: bool, is_perturbed: Sequence[bool], *primals: Any, **params: Any) -> Any:
+        if is_vjp:
+            check(is_perturbed, **params)
+        return ad.fallback_linearize_rule(primitive, is_vjp, is_perturbed, *primals, **params)
+
+    ad.primitive_linearizations[primitive] = linearize
+
+
+def _effect_like(original: effects.Effect) -> effects.Effect:
+    """An effect that JAX takes for `io_callback`'s, but keeps under `grad` and `checkpoint`.
+
+    Being equal gives one order across both kinds of callback, and makes `vmap` refuse a `cond`
+    or `while_loop` whose effects it would run for elements that do not reach them.
+    """
+    members = {
+        "__eq__": lambda self, other: other is self or other is original,
+        "__hash__": lambda self: hash(original),
+    }
+    effect_type = type("CallbackEffect", (type(original),), members)
+    effects.custom_derivatives_allowed_effects.add_type(effect_type)
+    effects.partial_eval_kept_effects.add_type(effect_type)
+    effects.remat_allowed_effects.add_type(effect_type)
+    effect: effects.Effect = effect_type()
+    return effect
+
+
+EFFECT = _effect_like(callback._IOEffect)
+ORDERED_EFFECT = _effect_like(callback._OrderedIOEffect)
+
+
+def run_once_sharding(ctx: Any, sharding: Any, *, with_token: bool) -> Any:
+    """The sharding of an operation that runs on one device, or once per manual shard."""
+    token = [core.ShapedArray((), np.dtype(bool))] * with_token
+    return callback._callback_op_sharding(
+        ctx.module_context.axis_context, sharding, [*ctx.avals_out, *token]
+    )
+
+
+def set_sharding(ctx: Any, operation: Any, sharding: Any) -> None:
+    mlir.set_sharding(ctx.module_context, operation, sharding)
+
+
+def constrain_to_type(ctx: Any, value: Any, aval: Any) -> Any:
+    """Gives a value the sharding that its type has on an explicit mesh."""
+    return mlir.lower_with_sharding_in_types(ctx, value, aval)
+
+
+def sharding_rule(
+    operands: Sequence[Sequence[str]],
+    results: Sequence[Sequence[str]],
+    unsplittable: Sequence[str],
+    operation: Any,
+) -> Any:
+    """Shardy's attribute for an operation with the given factor on each axis."""
+    rule = sharding_rules.SdyShardingRule(
+        tuple(sharding_rules.ArrayMapping(*factors) for factors in operands),
+        tuple(sharding_rules.ArrayMapping(*factors) for factors in results),
+        need_replication_factors=tuple(unsplittable),
+    )
+    return sharding_rules.sdy_sharding_rule_to_mlir(
+        rule,
+        [value.type for value in operation.operands],
+        [value.type for value in operation.results],
+    )
+
+
+def register_partitioner(
+    target: str, partition: Callable[..., Any], infer_sharding: Callable[..., Any]
+) -> None:
+    """Registers with jaxlib's own compiler, and with each plug-in's once it is loaded."""
+    register = functools.partial(
+        xla_client.register_custom_call_partitioner,
+        name=target,
+        prop_user_sharding=lambda sharding, shape, description: sharding,
+        partition=partition,
+        infer_sharding_from_operands=infer_sharding,
+    )
+    register()
+    xla_bridge.register_plugin_callbacks(register)
+
+
+def emit_host_callback(
+    ctx: Any,
+    function: Callable[..., Any],
+    operands: Sequence[Any],
+    token: Any,
+    *,
+    has_side_effect: bool,
+    sharding: Any,
+) -> tuple[Sequence[Any], Any]:
+    """Emits what `jax.pure_callback` and `io_callback` do; returns the results and the token."""
+    results, token, _ = callback.emit_python_callback(
+        ctx,
+        function,
+        token,
+        list(operands),
+        ctx.avals_in,
+        ctx.avals_out,
+        has_side_effect=has_side_effect,
+        returns_token=token is not None,
+        sharding=run_once_sharding(ctx, sharding, with_token=False),
+    )
+    return results, token
+
+
+@contextlib.contextmanager
+def forbidding_jax() -> Iterator[None]:
+    """Makes any JAX computation or transfer on this thread raise."""
+    with jax.no_execution(True), jax.transfer_guard_host_to_device("disallow_explicit"):
+        yield
+
+
+def is_forbidden_jax_error(error: BaseException) -> bool:
+    """Whether `forbidding_jax` caused an error."""
+    return isinstance(error, RuntimeError | ValueError) and any(
+        isinstance(text, str)
+        and ("no_execution config option" in text or "Disallowed host-to-device" in text)
+        for text in error.args
+    )

@@ -1,0 +1,161 @@
+"""What the primitive is applied to: a description of one call, on one batch element."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+import jax
+
+from jaxcb import _compat, _core, dtypes, nodes
+from jaxcb.dtypes import DType
+from jaxcb.nodes import Node
+from jaxcb.parameters import Parameters, arrange
+
+if TYPE_CHECKING:
+    from jaxcb.functions import PythonFunction
+    from jaxcb.native_target import NativeFunction
+    from jaxcb.rules import Origin
+
+Function: TypeAlias = "PythonFunction | NativeFunction"
+
+#: The methods under which the handler loops over the batch.
+LOOPED_METHODS = ("sequential", "parallel")
+
+
+@dataclass(frozen=True)
+class Port:
+    """One operand or result, without its batch axes."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+    fortran: bool = False
+    #: The operand whose memory and values a result takes over.
+    donor: int | None = None
+    #: False for a result that a rule may leave unwritten.
+    wanted: bool = True
+
+    @property
+    def is_inexact(self) -> bool:
+        return dtypes.is_inexact(self.dtype)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The code to run, and the options that its rules inherit."""
+
+    name: str
+    function: Function
+    arrays: str
+    vmap_method: str | None
+    compute_dtype: DType | None
+    zero_out: bool
+    locks: tuple[_core.Lock, ...] = field(repr=False)
+    platform_functions: tuple[tuple[str, Function], ...] = ()
+    has_side_effect: bool = False
+    ordered: bool = False
+    sharding: Any = None
+
+    def function_for(self, platform: str) -> Function:
+        return dict(self.platform_functions).get(platform, self.function)
+
+    def weakened(self) -> Kernel:
+        return dataclasses.replace(
+            self,
+            function=self.function.weakened(),
+            platform_functions=tuple((p, f.weakened()) for p, f in self.platform_functions),
+        )
+
+
+class Operation:
+    """The primitive's parameter: a `Call`, or a derivative that is made of calls.
+
+    Every operand and result has the same number of leading batch axes. An operand has size 1
+    along those that it is not mapped over.
+    """
+
+    if TYPE_CHECKING:
+
+        @property
+        def kernel(self) -> Kernel: ...
+        @property
+        def results(self) -> tuple[Port, ...]: ...
+
+    def __init_subclass__(cls) -> None:
+        _compat.hold_weakly(cls)
+
+    def __str__(self) -> str:
+        return self.kernel.name
+
+    def expand(self, operands: Sequence[jax.Array], batch_rank: int) -> Sequence[jax.Array]:
+        """Computes the results by simpler operations."""
+        raise NotImplementedError
+
+    def needs_x64(self) -> bool:
+        """Whether `expand` uses 64-bit types."""
+        return False
+
+    def for_eager_program(self) -> Self | None:
+        """A copy that keeps no function alive, or None to be expanded step by step instead."""
+        return None
+
+
+@dataclass(frozen=True)
+class Call(Operation):
+    """`function(*positional, **keywords, out=out)`, run by the handler."""
+
+    kernel: Kernel = field()
+    operands: tuple[Port, ...]
+    results: tuple[Port, ...] = field()
+    positional: tuple[Node, ...]
+    keywords: tuple[tuple[str, Node], ...]
+    #: Passed to a function that takes `out`, and returned by any other.
+    out: Node | None
+    #: Decides how returned values are canonicalised.
+    x64: bool
+    #: What differentiation needs. The calls of rules have none.
+    origin: Origin | None = field(default=None, repr=False)
+
+    @property
+    def source(self) -> Origin:
+        """The origin of a call that the user made."""
+        assert self.origin is not None
+        return self.origin
+
+    @property
+    def argument_nodes(self) -> Node:
+        return nodes.Group((*self.positional, *(node for _, node in self.keywords)))
+
+    def arrange(self, parameters: Parameters) -> tuple[list[Node], dict[str, Node]]:
+        """The arguments, `out` included, as a function with these parameters takes them."""
+        keywords = dict(self.keywords)
+        if self.out is not None and parameters.takes_out:
+            keywords["out"] = self.out
+        try:
+            return arrange(parameters.signature, self.positional, keywords)
+        except TypeError as error:
+            raise TypeError(
+                f"{self}: the parameters {parameters.signature} do not fit the call ({error}). "
+                f"It must accept {len(self.positional)} values by position, and "
+                f"{sorted(keywords)} by name."
+            ) from None
+
+    def for_eager_program(self) -> Call:
+        return dataclasses.replace(self, kernel=self.kernel.weakened(), origin=None)
+
+    def at_compute_precision(self) -> Call:
+        """The call as the function sees it."""
+
+        def convert(ports: tuple[Port, ...]) -> tuple[Port, ...]:
+            precision = self.kernel.compute_dtype
+            return tuple(
+                dataclasses.replace(port, dtype=dtypes.at_precision(port.dtype, precision))
+                for port in ports
+            )
+
+        return dataclasses.replace(
+            self, operands=convert(self.operands), results=convert(self.results)
+        )

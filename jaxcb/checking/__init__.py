@@ -1,0 +1,61 @@
+"""`check`: tests a callback against itself, at one point."""
+
+from __future__ import annotations
+
+import types
+from dataclasses import dataclass
+from typing import Any
+
+from jaxcb.callback import BufferCallback
+from jaxcb.checking import consistency, gradients
+from jaxcb.checking.subject import Subject
+from jaxcb.errors import CallbackError, original_errors
+from jaxcb.runtime import debug
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What was tested, and what could not be."""
+
+    name: str
+    lines: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return "\n  ".join([f"jaxcb.check({self.name}):", *self.lines])
+
+
+def check(f: BufferCallback, /, *args: Any, **kwargs: Any) -> Report:
+    """Tests a callback and its rules at the given arguments, and returns a printable report.
+
+    It runs under `debug()`, and compares `vmap` with a loop, declared linearity with the
+    function, and each rule with finite differences and the dot-product identity. The directions
+    are random, so the number of calls does not grow with the size of the arrays.
+
+    Args:
+        f: A callback, or a method that is one.
+        *args: Typical arguments, at which the function is smooth.
+        **kwargs: The same, by keyword.
+
+    Raises:
+        AssertionError: Names the faulty function or rule, and the likely cause.
+    """
+    callback: Any = f
+    if isinstance(callback, types.MethodType):
+        args = (callback.__self__, *args)
+        callback = callback.__func__
+    if not isinstance(callback, BufferCallback):
+        raise TypeError(
+            f"check: got f={f!r}. Pass the result of buffer_callback or native_callback."
+        )
+    try:
+        with debug(), original_errors():
+            subject = Subject(callback._declaration, callback._rules, args, kwargs)
+            lines = ["ok: every output is written, and no input is changed"]
+            if subject.kernel.has_side_effect:
+                lines.append("skipped: all else, which would repeat the side effect")
+            else:
+                lines += consistency.check_function(subject)
+                lines += gradients.check_rules(subject)
+    except CallbackError as error:
+        raise AssertionError(str(error)) from error
+    return Report(callback.__name__, tuple(lines))

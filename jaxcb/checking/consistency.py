@@ -1,0 +1,127 @@
+"""Checks that compare a function with itself: purity, linearity, and `vmap` against a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcb import dtypes
+from jaxcb.call import LOOPED_METHODS
+from jaxcb.checking.subject import FlatFunction, Subject, distance, size_of, widen
+from jaxcb.errors import original_errors
+from jaxcb.rules import Rule
+
+# Scaling keeps most arguments valid: positive, sorted, symmetric, or below 1.
+_BATCH_FACTORS = (0.875, 1, 0.75)
+_MOST_OPERANDS_MAPPED_ALONE = 8
+
+
+def check_function(subject: Subject) -> Iterator[str]:
+    if not _agree(subject, subject(*subject.values), subject.results):
+        raise AssertionError(
+            f"{subject.name} gave different results for the same arguments, so it is not pure. "
+            "Pass its state or seed as an argument, or declare has_side_effect=True."
+        )
+    yield "ok: a second call gives the same result"
+
+    for rule in subject.origin.declared:
+        if rule.kind == "transpose":
+            yield from _check_linearity(subject, rule)
+
+    everything = range(len(subject.values))
+    if everything:
+        groups: dict[str, Sequence[int]] = {"every argument": everything}
+        if len(everything) > 1:
+            groups |= {
+                subject.leaves[i].name: [i] for i in everything[:_MOST_OPERANDS_MAPPED_ALONE]
+            }
+        for label, mapped in groups.items():
+            check_vmap(subject, subject.name, subject, subject.values, mapped, label)
+        yield f"ok: vmap agrees with a loop (vmap_method={subject.kernel.vmap_method!r})"
+
+
+def check_vmap(
+    subject: Subject,
+    name: str,
+    function: FlatFunction,
+    values: Sequence[jax.Array],
+    mapped: Sequence[int],
+    label: str,
+) -> None:
+    def scaled(value: jax.Array, factor: float) -> jax.Array:
+        return (
+            subject.cast(widen(value) * factor, value) if dtypes.is_inexact(value.dtype) else value
+        )
+
+    elements = [
+        [scaled(x, factor) if i in mapped else x for i, x in enumerate(values)]
+        for factor in _BATCH_FACTORS
+    ]
+    looped = [jnp.stack(parts) for parts in zip(*(function(*e) for e in elements), strict=True)]
+    axes = [0 if index in mapped else None for index in range(len(values))]
+    stacked = [
+        x if axis is None else jnp.stack([element[i] for element in elements])
+        for i, (x, axis) in enumerate(zip(values, axes, strict=True))
+    ]
+
+    method = subject.kernel.vmap_method
+    if method in LOOPED_METHODS:
+        cause = (
+            "Its calls seem to share state; make it pure, and do not use 'parallel' until it is."
+        )
+    else:
+        cause = (
+            f"vmap_method={method!r} promises that it handles leading batch axes. Use "
+            "vmap_method='sequential'; or count axes from the end, and give a signature to align "
+            "the arguments' ranks."
+        )
+    try:
+        with original_errors():
+            batched = jax.block_until_ready(jax.vmap(function, axes)(*stacked))
+    except Exception as error:
+        raise AssertionError(
+            f"{name} fails under vmap over {label} ({error}), but not in a loop. {cause}"
+        ) from error
+    if not _agree(subject, batched, looped):
+        raise AssertionError(f"{name} under vmap over {label} differs from a loop. {cause}")
+
+
+def _agree(subject: Subject, found: Sequence[jax.Array], expected: Sequence[jax.Array]) -> bool:
+    return all(
+        distance(widen(a), widen(b)) <= subject.tolerance(b) * size_of(widen(b))
+        for a, b in zip(found, expected, strict=True)
+    )
+
+
+def _check_linearity(subject: Subject, rule: Rule) -> Iterator[str]:
+    """With real coefficients, since JAX counts a conjugate or a real part as linear."""
+    covered = subject.origin.covered_by(rule)
+    indices = subject.inexact([index for argument in covered for index in argument.operands])
+    if not indices:
+        return
+    names = ", ".join(argument.name for argument in covered)
+    function = subject.varying(indices)
+    first = [subject.values[index] for index in indices]
+    # At least of order 1, where few functions still look linear.
+    second = [subject.normal(x, max(1, size_of(widen(x)) / max(1, x.size) ** 0.5)) for x in first]
+    mixed = [
+        subject.cast(2 * widen(v) - widen(u) / 2, u) for u, v in zip(first, second, strict=True)
+    ]
+
+    results = [function(*values) for values in (first, second, mixed)]
+    for index in subject.inexact_results:
+        of_first, of_second, of_mixed = (widen(result[index]) for result in results)
+        tolerance = subject.tolerance(subject.results[index], *first)
+        allowed = tolerance * (size_of(of_first) + size_of(of_second))
+        with np.errstate(invalid="ignore"):
+            error = distance(2 * of_second - of_mixed, of_first / 2)
+        if error > allowed:
+            raise AssertionError(
+                f"{subject.name}.def_transpose declares it linear in {names}, but it is not "
+                f"linear: in {subject.result_names[index]}, f(2v - u/2) is not 2f(v) - f(u)/2. A "
+                "constant term counts too. Use def_jvp and def_vjp, or correct wrt=."
+            )
+    yield f"ok: linear in {names}"

@@ -1,0 +1,184 @@
+"""Checks derivative rules against finite differences, and against one another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcb import dtypes
+from jaxcb.checking import slopes
+from jaxcb.checking.consistency import check_vmap
+from jaxcb.checking.slopes import Slope
+from jaxcb.checking.subject import Subject, Wide, distance, norm, size_of, widen
+from jaxcb.rules import Rule
+
+
+def check_rules(subject: Subject) -> Iterator[str]:
+    origin = subject.origin
+    for argument in origin.primals:
+        if not argument.is_traced or argument.is_in(origin.nondiff) or not subject.inexact_results:
+            continue
+        forward = origin.rule_for(argument, "transpose", "jax_jvp", "jvp")
+        reverse = origin.rule_for(argument, "transpose", "jax_jvp", "vjp")
+        for operand in subject.inexact(argument.operands):
+            if forward or reverse:
+                yield from _Derivative(subject, operand, forward, reverse).check()
+            else:
+                yield f"skipped: {subject.leaves[operand].name} has no rule to test"
+
+
+class _Derivative:
+    """The derivative in one operand."""
+
+    def __init__(
+        self, subject: Subject, operand: int, forward: Rule | None, reverse: Rule | None
+    ) -> None:
+        self._subject, self._operand = subject, operand
+        self._forward, self._reverse = forward, reverse
+        self._x, self._name = subject.values[operand], subject.leaves[operand].name
+        self._directions, self._slopes = slopes.estimate(subject, operand)
+
+    def check(self) -> Iterator[str]:
+        for result, slope in self._slopes.items():
+            reference, source = slope, "finite differences"
+            if self._forward is not None:
+                tangents = self._jvps(result, self._directions)
+                # The forward derivative of a linear function is the function itself.
+                if self._forward.kind != "transpose":
+                    yield self._check_jvp(self._forward, result, tangents, slope)
+                reference = Slope(tangents, 0)
+                is_linear = self._forward.kind == "transpose"
+                source = "the function" if is_linear else f"def_{self._forward.kind}"
+                source += " (the dot-product identity)"
+            if self._reverse is not None and self._reverse.kind != "jax_jvp":
+                yield self._check_vjp(self._reverse, result, reference, source)
+        if self._forward is None or self._reverse is None:
+            yield f"skipped: {self._name} has no def_{'vjp' if self._forward else 'jvp'}"
+        self._check_under_vmap()
+
+    def _jvps(self, result: int, directions: Sequence[jax.Array]) -> Wide:
+        function = self._subject.varying([self._operand])
+        return np.stack([widen(jax.jvp(function, [self._x], [v])[1][result]) for v in directions])
+
+    def _check_jvp(self, rule: Rule, result: int, tangents: Wide, slope: Slope) -> str:
+        allowed = slope.error + self._tolerance(result) * size_of(slope.value)
+
+        def fits(candidate: Wide) -> bool:
+            return distance(candidate, slope.value) <= allowed
+
+        if fits(tangents):
+            return self._passed(rule, result, slope, "finite differences")
+        flipped = self._jvps(result, [jnp.conj(v) for v in self._directions])
+        if any(map(fits, [tangents.conj(), flipped, flipped.conj()])):
+            cause = "A conjugate is missing, or is one too many; a JVP usually has none."
+        else:
+            cause = _cause(tangents, slope.value, fits)
+        raise self._failure(rule, result, "finite differences", tangents, slope.value, cause)
+
+    def _check_vjp(self, rule: Rule, result: int, reference: Slope, source: str) -> str:
+        subject = self._subject
+        function = subject.varying([self._operand])
+        _, pullback = jax.vjp(lambda x: function(x)[result], self._x)
+        weights = [subject.normal(subject.results[result]) for _ in self._directions]
+        directions = np.stack([widen(direction) for direction in self._directions])
+
+        def pulled_back(conjugate: Callable[[jax.Array], jax.Array]) -> Wide:
+            cotangents = [widen(conjugate(pullback(conjugate(w))[0])) for w in weights]
+            return np.asarray(np.stack(cotangents) * directions)
+
+        def totals(terms: Wide) -> Wide:
+            return np.asarray(terms.real.reshape(len(weights), -1).sum(axis=1))
+
+        where = f"def_{rule.kind} in {self._name}"
+        expected_terms = np.stack([widen(w) for w in weights]) * reference.value
+        if not np.isfinite(expected_terms).all():
+            return f"skipped: {where}, since the derivative is not finite here"
+        terms = pulled_back(lambda value: value)
+        found, expected = totals(terms), totals(expected_terms)
+        # The terms have random signs, so their errors add up in squares.
+        allowed = reference.error + self._tolerance(result) * norm(expected_terms)
+        allowed += 4 * subject.epsilon(self._x) * size_of(terms)
+
+        def fits(candidate: Wide) -> bool:
+            return distance(candidate, expected) <= allowed
+
+        if fits(found):
+            return self._passed(rule, result, reference, source)
+        is_complex = dtypes.is_complex(self._x.dtype) or np.iscomplexobj(reference.value)
+        if is_complex and fits(totals(pulled_back(jnp.conj))):
+            cause = (
+                "It has a conjugate too many: the rule is the plain transpose. Remove adjoint=True."
+                if rule.adjoint
+                else "A conjugate is missing: the rule is the Hermitian adjoint, and JAX wants the "
+                "plain transpose. Declare it with adjoint=True."
+            )
+        else:
+            cause = _cause(found, expected, fits)
+            cause += " Check its conjugates too." * is_complex
+        raise self._failure(rule, result, source, found, expected, cause)
+
+    def _check_under_vmap(self) -> None:
+        subject, count = self._subject, len(self._subject.values)
+        results = subject.inexact_results
+
+        def at(values: Sequence[jax.Array]) -> Callable[[jax.Array], list[jax.Array]]:
+            function = subject.varying([self._operand], values[:count])
+            return lambda x: [y for i, y in enumerate(function(x)) if i in results]
+
+        def jvp(*values: jax.Array) -> list[jax.Array]:
+            return list(jax.jvp(at(values), [values[self._operand]], values[count:])[1])
+
+        def vjp(*values: jax.Array) -> list[jax.Array]:
+            return list(jax.vjp(at(values), values[self._operand])[1](list(values[count:])))
+
+        cotangents = [subject.normal(subject.results[index]) for index in results]
+        for rule, kinds, function, linear in [
+            (self._forward, ["jvp"], jvp, self._directions[:1]),
+            (self._reverse, ["vjp", "transpose"], vjp, cotangents),
+        ]:
+            if rule is not None and rule.kind in kinds:
+                values = [*subject.values, *linear]
+                name = f"{subject.name}.def_{rule.kind}"
+                for start, label in [(0, "every argument"), (count, "the direction alone")]:
+                    check_vmap(subject, name, function, values, range(start, len(values)), label)
+
+    def _tolerance(self, result: int) -> float:
+        return self._subject.tolerance(self._x, self._subject.results[result])
+
+    def _where(self, result: int) -> str:
+        of = f"for {self._subject.result_names[result]} " * (len(self._subject.results) > 1)
+        return f"{of}in {self._name}"
+
+    def _passed(self, rule: Rule, result: int, reference: Slope, source: str) -> str:
+        if reference.is_conclusive or not size_of(reference.value):
+            return f"ok: def_{rule.kind} {self._where(result)} agrees with {source}"
+        return (
+            f"inconclusive: def_{rule.kind} {self._where(result)}, since {source} are too noisy "
+            "here; try other arguments, or float64"
+        )
+
+    def _failure(
+        self, rule: Rule, result: int, source: str, found: Wide, expected: Wide, cause: str
+    ) -> AssertionError:
+        scale = max(size_of(expected), size_of(found)) or 1
+        return AssertionError(
+            f"{self._subject.name}.def_{rule.kind} {self._where(result)} disagrees with {source}, "
+            f"by a relative error of {distance(found, expected) / scale:.2g}. {cause}"
+        )
+
+
+def _cause(found: Wide, expected: Wide, fits: Callable[[Wide], bool]) -> str:
+    is_defined = np.isfinite(expected)
+    if not np.isfinite(found[is_defined]).all():
+        return "It gives NaN or infinity. Look for a division by zero."
+    if not found.any():
+        return "It gives zero. Add the term for this argument."
+    if fits(-found):
+        return "It has the wrong sign."
+    factor = np.vdot(expected[is_defined], found[is_defined]).real / (size_of(expected) ** 2 or 1)
+    if factor and fits(found / factor):
+        return f"It gives {factor:.3g} times the right value. Look for a normalisation."
+    return "Look for a wrong or missing term."

@@ -1,0 +1,121 @@
+"""A callback under test, as a function from a flat list of arrays to another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcb import _compat, arguments, dtypes, nodes
+from jaxcb.declaration import Declaration
+from jaxcb.invoke import invoke
+from jaxcb.rules import Origin, Rules
+
+#: Host values in double precision, so that the check adds no rounding of its own.
+Wide: TypeAlias = np.ndarray[Any, Any]
+FlatFunction: TypeAlias = Callable[..., list[jax.Array]]
+
+
+def widen(value: Any) -> Wide:
+    return np.asarray(value).astype(complex if dtypes.is_complex(value.dtype) else float)
+
+
+def norm(value: Any) -> float:
+    """Scaled first, so that neither huge nor tiny values are lost by squaring."""
+    size = np.abs(value)
+    largest = float(np.max(size, initial=0))
+    if largest == 0 or not np.isfinite(largest):
+        return largest
+    return largest * float(np.linalg.norm(np.ravel(size / largest)))
+
+
+def distance(found: Wide, expected: Wide) -> float:
+    """Over the elements where a value is expected; infinite if one of those is NaN."""
+    is_defined = np.isfinite(expected)
+    return float(np.nan_to_num(norm(found[is_defined] - expected[is_defined]), nan=np.inf))
+
+
+def size_of(value: Wide) -> float:
+    return norm(value[np.isfinite(value)])
+
+
+class Subject:
+    def __init__(
+        self, declaration: Declaration, rules: Rules, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        self.name, self.kernel = declaration.name, declaration.kernel
+        self.random = np.random.default_rng(0)
+        self._declaration, self._rules = declaration, rules
+        bound, leaves = arguments.bind(declaration, args, kwargs)
+        self.origin = Origin(rules, bound, nodes.NONE, declaration.nondiff, refs=())
+        #: Operands for default values come last, and are not the caller's to vary.
+        self.leaves = leaves[: sum(len(a.operands) for a in bound if a.is_traced)]
+        self.values = [_current_value(leaf) for leaf in self.leaves]
+
+        found, _ = jax.tree.flatten_with_path(self._invoke(self.values))
+        self.result_names = ["the result" + jax.tree_util.keystr(path) for path, _ in found]
+        self.results = jax.block_until_ready([_as_numbers(leaf) for _, leaf in found])
+        jax.effects_barrier()
+
+    def __call__(self, *values: jax.Array) -> list[jax.Array]:
+        return [_as_numbers(leaf) for leaf in jax.tree.leaves(self._invoke(values))]
+
+    def varying(self, indices: Sequence[int], base: Sequence[jax.Array] = ()) -> FlatFunction:
+        """The function of some operands, with the others held at `base` or at their values."""
+
+        def function(*values: jax.Array) -> list[jax.Array]:
+            changed = dict(zip(indices, values, strict=True))
+            return self(*(changed.get(i, x) for i, x in enumerate(base or self.values)))
+
+        return function
+
+    def inexact(self, indices: Sequence[int]) -> list[int]:
+        return [i for i in indices if dtypes.is_inexact(self.values[i].dtype)]
+
+    @property
+    def inexact_results(self) -> list[int]:
+        return [i for i, result in enumerate(self.results) if dtypes.is_inexact(result.dtype)]
+
+    def epsilon(self, *values: jax.Array) -> float:
+        """The coarsest precision that these values pass through."""
+        types = [value.dtype for value in values]
+        if self.kernel.compute_dtype is not None:
+            types.append(self.kernel.compute_dtype)
+        return max((float(jnp.finfo(t).eps) for t in types if dtypes.is_inexact(t)), default=0.0)
+
+    def tolerance(self, *values: jax.Array) -> float:
+        """A relative error that rounding, or a solver's own tolerance, can explain."""
+        return float(self.epsilon(*values) ** (1 / 3))
+
+    def normal(self, like: jax.Array, scale: float = 1) -> jax.Array:
+        real, imaginary = self.random.standard_normal((2, *like.shape)) * scale
+        return self.cast(real + 1j * imaginary if dtypes.is_complex(like.dtype) else real, like)
+
+    @staticmethod
+    def cast(value: Any, like: jax.Array) -> jax.Array:
+        return jnp.asarray(np.asarray(value).astype(like.dtype))
+
+    def _invoke(self, values: Sequence[jax.Array]) -> Any:
+        given = [
+            (argument, nodes.realize(argument.node, values))
+            for argument in self.origin.arguments
+            if argument.passing != "default"
+        ]
+        args = [value for argument, value in given if argument.passing == "position"]
+        kwargs = {argument.name: v for argument, v in given if argument.passing == "keyword"}
+        return invoke(self._declaration, self._rules, args, kwargs)
+
+
+def _current_value(leaf: arguments.Leaf) -> jax.Array:
+    """A Ref is read, so that the check leaves it alone."""
+    if not arguments.is_key(leaf.given):
+        return leaf.value
+    key: jax.Array = leaf.given[...] if _compat.is_ref(leaf.given) else leaf.given
+    return key
+
+
+def _as_numbers(value: jax.Array) -> jax.Array:
+    return jax.random.key_data(value) if arguments.is_key(value) else value

@@ -1,0 +1,246 @@
+"""A callback's options, checked once when it is declared."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxcb import dtypes, signature
+from jaxcb.call import Function, Kernel
+from jaxcb.dtypes import DType
+from jaxcb.parameters import Label, Parameters, Selection, is_ufunc
+
+Order = Literal["C", "F"]
+
+
+class Options(TypedDict, total=False):
+    """The keyword options of `buffer_callback` and `native_callback`."""
+
+    signature: str | None
+    static_argnames: Selection | None
+    static_argnums: Selection | None
+    nondiff_argnames: Selection | None
+    inplace: Selection | None
+    input_output_aliases: Mapping[int, int] | None
+    order: Order | Mapping[Any, Order]
+    zero_out: bool
+    compute_dtype: DTypeLike | None
+    vmap_method: Literal["sequential", "expand_dims", "broadcast_all", "parallel"] | None
+    arrays: Literal["auto", "numpy", "torch", "dlpack"]
+    has_side_effect: bool
+    ordered: bool
+    thread_safe: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    kernel: Kernel
+    parameters: Parameters
+    #: None, a function, or a pytree of types and of labels of arguments to imitate.
+    result_shape_dtypes: Any
+    signature: signature.Signature | None = None
+    #: Set if the signature and the result's dtype come from a ufunc.
+    ufunc: Any = None
+    static: tuple[Label, ...] = ()
+    nondiff: tuple[Label, ...] = ()
+    inplace: tuple[Label, ...] = ()
+    inplace_is_tuple: bool = False
+    #: From an operand's index to a result's.
+    aliases: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    #: Whether an argument, or "out", is in Fortran order; None is the default.
+    fortran: Mapping[Label | None, bool] = dataclasses.field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name
+
+    def is_fortran(self, labels: Sequence[Label]) -> bool:
+        return next((self.fortran[key] for key in (*labels, None) if key in self.fortran), False)
+
+    def with_kernel(self, **changes: Any) -> Declaration:
+        return dataclasses.replace(self, kernel=dataclasses.replace(self.kernel, **changes))
+
+    def weakened(self) -> Declaration:
+        return dataclasses.replace(self, kernel=self.kernel.weakened())
+
+
+def declare(
+    name: str, function: Function, result_shape_dtypes: Any, options: Options
+) -> Declaration:
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(
+            f"{name}: unknown option {min(unknown)!r}. Choose from "
+            f"{', '.join(Options.__annotations__)}."
+        )
+    parameters = function.parameters
+
+    def labels(option: str) -> tuple[Label, ...]:
+        selection: Any = options.get(option)
+        return parameters.resolve(name, option, selection)
+
+    ufunc = function.get() if is_ufunc(function.get()) else None
+    is_method = parameters.positional[:1] in (["self"], ["cls"])
+    declaration = Declaration(
+        kernel=_kernel(name, function, options, is_vectorised=ufunc is not None),
+        parameters=parameters,
+        result_shape_dtypes=result_declaration(name, parameters, result_shape_dtypes),
+        signature=_signature(name, options.get("signature"), ufunc),
+        ufunc=ufunc if options.get("signature") is None else None,
+        static=(
+            *parameters.positional[:is_method],
+            *labels("static_argnames"),
+            *labels("static_argnums"),
+        ),
+        nondiff=labels("nondiff_argnames"),
+        inplace=labels("inplace"),
+        inplace_is_tuple=isinstance(options.get("inplace"), tuple | list),
+        aliases=_aliases(name, options.get("input_output_aliases")),
+        fortran=_fortran(name, parameters, options.get("order", "C")),
+    )
+    _check_inplace(declaration, is_ufunc=ufunc is not None)
+    return declaration
+
+
+def has_type(value: object) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, type)
+
+
+def result_declaration(name: str, parameters: Parameters, declared: Any) -> Any:
+    """Drops the data of any array in a declared result, and checks the names in it."""
+    if callable(declared) and not has_type(declared) and not isinstance(declared, type):
+        return declared
+
+    def simplify(leaf: Any) -> Any:
+        if has_type(leaf):
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+        if isinstance(leaf, str | int):
+            return parameters.resolve(name, "result_shape_dtypes", leaf)[0]
+        raise TypeError(
+            f"{name}: result_shape_dtypes contains {leaf!r}, which has no shape and dtype. Use "
+            "jax.ShapeDtypeStruct(shape, dtype), or the name of an argument to imitate."
+        )
+
+    return jax.tree.map(simplify, declared, is_leaf=has_type)
+
+
+def one_of(name: str, option: str, value: Any, choices: Sequence[str | None]) -> Any:
+    if not isinstance(value, str | None) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{name}: got {option}={value!r}. Choose from {listed}.")
+    return value
+
+
+def _kernel(name: str, function: Function, options: Options, *, is_vectorised: bool) -> Kernel:
+    method = options.get("vmap_method") or ("expand_dims" if is_vectorised else "sequential")
+    one_of(name, "vmap_method", method, ("sequential", "expand_dims", "broadcast_all", "parallel"))
+    ordered = bool(options.get("ordered"))
+    if ordered and method == "parallel":
+        raise ValueError(
+            f"{name}: ordered=True cannot hold under vmap_method='parallel'. Use 'sequential', "
+            "or has_side_effect=True."
+        )
+    arrays = options.get("arrays", "auto")
+    return Kernel(
+        name=name,
+        function=function,
+        arrays=one_of(name, "arrays", arrays, ("auto", "numpy", "torch", "dlpack")),
+        vmap_method=method,
+        compute_dtype=_precision(name, options.get("compute_dtype")),
+        zero_out=bool(options.get("zero_out")),
+        locks=() if options.get("thread_safe") or method == "parallel" else (function.lock(),),
+        has_side_effect=ordered or bool(options.get("has_side_effect")),
+        ordered=ordered,
+    )
+
+
+def _precision(name: str, compute_dtype: Any) -> DType | None:
+    if compute_dtype is None:
+        return None
+    try:
+        dtype = np.dtype(compute_dtype)
+    except TypeError:
+        dtype = np.dtype(object)
+    if dtype.name in ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"):
+        return np.dtype(jnp.finfo(dtype).dtype) if dtypes.is_complex(dtype) else dtype
+    raise TypeError(
+        f"{name}: got compute_dtype={compute_dtype!r}. Give a floating type of 16 to 64 bits, "
+        "such as np.float64."
+    )
+
+
+def _signature(name: str, text: str | None, ufunc: Any) -> signature.Signature | None:
+    if text is not None:
+        return signature.parse(name, text, allow_optional=False)
+    if ufunc is None:
+        return None
+    elementwise = "->".join(",".join(["()"] * count) for count in (ufunc.nin, ufunc.nout))
+    return signature.parse(
+        name, getattr(ufunc, "signature", None) or elementwise, allow_optional=True
+    )
+
+
+def _aliases(name: str, aliases: Mapping[int, int] | None) -> dict[int, int]:
+    if aliases is None:
+        return {}
+    if not isinstance(aliases, Mapping) or not all(
+        isinstance(index, int) for pair in aliases.items() for index in pair
+    ):
+        raise TypeError(
+            f"{name}: got input_output_aliases={aliases!r}. Give a dict from the index of an "
+            "input leaf to that of a result leaf, or name the argument in inplace=."
+        )
+    if len(set(aliases.values())) < len(aliases):
+        raise ValueError(
+            f"{name}: input_output_aliases={aliases!r} gives one result two inputs. Keep one."
+        )
+    return dict(aliases)
+
+
+def _fortran(name: str, parameters: Parameters, order: Any) -> dict[Label | None, bool]:
+    def is_fortran(value: Any) -> bool:
+        return bool(one_of(name, "order", value, ("C", "F")) == "F")
+
+    if not isinstance(order, Mapping):
+        return {None: is_fortran(order)}
+    return {
+        label: is_fortran(value)
+        for key, value in order.items()
+        for label in (["out"] if key == "out" else parameters.resolve(name, "order", key))
+    }
+
+
+def _check_inplace(declaration: Declaration, *, is_ufunc: bool) -> None:
+    name, inplace = declaration.name, declaration.inplace
+    if not inplace:
+        return
+    if both := set(inplace) & set(declaration.static):
+        raise ValueError(
+            f"{name}: {both.pop()!r} is both inplace and static. Only a traced argument can be "
+            "updated; remove it from one of them."
+        )
+    if is_ufunc:
+        raise TypeError(
+            f"{name}: a ufunc does not write to its arguments, so inplace={inplace[0]!r} would "
+            "do nothing. Use input_output_aliases={0: 0}."
+        )
+    has_outputs = declaration.signature is not None and declaration.signature.outputs
+    if declaration.parameters.requires_out and not (
+        has_outputs or declaration.result_shape_dtypes is not None
+    ):
+        raise TypeError(
+            f"{name}: with inplace={inplace[0]!r} there is no `out` unless a result is declared. "
+            "Remove the parameter `out`, or give result_shape_dtypes."
+        )
+
+
+def require_callable(owner: str, function: object) -> Callable[..., Any]:
+    if not callable(function):
+        raise TypeError(f"{owner}: got {function!r} for the function. Pass a callable first.")
+    return function

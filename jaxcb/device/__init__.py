@@ -1,0 +1,1 @@
+"""CUDA: its FFI entry, CuPy and PyTorch on XLA's stream, and the route through the host."""

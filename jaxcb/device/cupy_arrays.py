@@ -1,0 +1,87 @@
+"""CuPy arrays over XLA's buffers, with XLA's device and stream current."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxcb.dtypes import DType
+from jaxcb.host.library import Library
+
+
+@dataclass(frozen=True)
+class _XlaStream:
+    """The CUDA stream protocol, through which CuPy 14 adopts a stream."""
+
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+class _OnStream:
+    """The order matters: CuPy keeps one current stream per device."""
+
+    __slots__ = ("_device", "_device_id", "_library", "_pointer", "_stream")
+
+    def __init__(self, library: CuPy, device_id: int, pointer: int) -> None:
+        self._library, self._device_id, self._pointer = library, device_id, pointer
+
+    def __enter__(self) -> None:
+        self._device = self._library.xp.cuda.Device(self._device_id)
+        self._device.__enter__()
+        try:
+            self._stream = self._library.stream(self._device_id, self._pointer)
+            self._stream.__enter__()
+        except BaseException:
+            self._device.__exit__(None, None, None)
+            raise
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            self._stream.__exit__(None, None, None)
+        finally:
+            self._device.__exit__(None, None, None)
+
+
+class CuPy(Library):
+    """Nothing here synchronises. CuPy's pool reuses a block only on the stream that it was
+    allocated on, so the function's temporaries are safe without."""
+
+    needs_scope = True
+
+    def __init__(self, cupy: Any) -> None:
+        self.xp = cupy
+        self.from_buffer = cupy.from_dlpack
+        self._streams: dict[tuple[int, int], Any] = {}
+
+    def supports(self, dtype: DType) -> bool:
+        if dtype.name == "bfloat16":
+            return int(self.xp.__version__.split(".")[0]) >= 14
+        return dtype.type.__module__ == "numpy"
+
+    def scope(self, device_id: int, stream: int) -> _OnStream:
+        return _OnStream(self, device_id, stream)
+
+    def stream(self, device_id: int, pointer: int) -> Any:
+        """Call with the device current."""
+        stream = self._streams.get((device_id, pointer))
+        if stream is None:
+            cuda = self.xp.cuda
+            if hasattr(cuda.Stream, "from_external"):
+                stream = cuda.Stream.from_external(_XlaStream(pointer))
+            else:
+                stream = cuda.ExternalStream(pointer, device_id)
+            self._streams[device_id, pointer] = stream
+        return stream
+
+    def as_array(self, value: Any) -> Any:
+        return value if isinstance(value, self.xp.ndarray) else np.asarray(value)
+
+    def address_of(self, value: Any) -> int | None:
+        return value.data.ptr if isinstance(value, self.xp.ndarray) else None
+
+    def assign(self, out: Any, array: Any) -> None:
+        self.xp.copyto(out, self.xp.asarray(array), casting="unsafe")

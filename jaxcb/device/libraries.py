@@ -1,0 +1,63 @@
+"""Chooses the array library of a call. CuPy and PyTorch are imported on first use."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+from jaxcb.call import Call
+from jaxcb.device.cupy_arrays import CuPy
+from jaxcb.device.torch_arrays import Torch
+from jaxcb.functions import PythonFunction
+from jaxcb.host.library import Buffers, Library
+
+_REMEDIES = {
+    "cupy": "Install jaxcb's extra cuda12 or cuda13, or pass arrays='numpy' to run on the host.",
+    "torch": "Install jaxcb's extra torch, or pass arrays='numpy'.",
+}
+
+
+def library_for(call: Call, function: PythonFunction, platform: str) -> Library:
+    arrays, on_device = call.kernel.arrays, platform == "cuda"
+    if arrays == "dlpack":
+        if (
+            on_device
+            and call.out is not None
+            and call.results
+            and not function.parameters.takes_out
+        ):
+            raise TypeError(
+                f"{call}: with arrays='dlpack' on CUDA, jaxcb has no library to copy a returned "
+                "result with. Add a parameter `out`, and write into it."
+            )
+        return Buffers(on_device=on_device)
+    if arrays != "torch" and not on_device:
+        return Library()
+
+    name = "torch" if arrays == "torch" else "cupy"
+    try:
+        module = importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(
+            f"{call}: arrays={arrays!r} needs {name} on {platform}, but importing it failed "
+            f"({error}). {_REMEDIES[name]}"
+        ) from error
+    library = _library(module, on_device)
+    if isinstance(library, Torch) and on_device and not module.cuda.is_available():
+        raise ImportError(
+            f"{call}: arrays='torch' is in a CUDA program, but PyTorch {module.__version__} "
+            "cannot use CUDA here. Install a CUDA build of it, or pass arrays='numpy'."
+        )
+    for port in (*call.operands, *call.results):
+        if not library.supports(port.dtype):
+            raise TypeError(
+                f"{call}: {port.name} has dtype {port.dtype}, which {name} {module.__version__} "
+                "cannot hold. Pass compute_dtype=np.float32, or arrays='numpy'."
+            )
+    return library
+
+
+@functools.cache
+def _library(module: Any, on_device: bool) -> Library:
+    return Torch(module, on_device=on_device) if module.__name__ == "torch" else CuPy(module)

@@ -1,0 +1,67 @@
+"""PyTorch tensors over XLA's buffers, on the CPU or on XLA's CUDA stream."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxcb import dtypes
+from jaxcb._core import Buffer
+from jaxcb.dtypes import DType
+from jaxcb.host.library import Library
+
+
+class Torch(Library):
+    needs_scope = True
+    # An `out=` that is too large is shrunk, with only a warning.
+    can_move_arrays = True
+
+    def __init__(self, torch: Any, *, on_device: bool) -> None:
+        self.xp = torch
+        self.from_buffer = self._tensor
+        self._on_device = on_device
+
+    def _tensor(self, buffer: Buffer) -> Any:
+        tensor = self.xp.from_dlpack(buffer)
+        tensor._jaxcb_layout = (tensor.shape, tensor.stride())
+        return tensor
+
+    def is_unmoved(self, array: Any, address: int) -> bool:
+        is_in_place = array.data_ptr() == address or array.numel() == 0
+        return bool(is_in_place and (array.shape, array.stride()) == array._jaxcb_layout)
+
+    def supports(self, dtype: DType) -> bool:
+        return dtypes.dlpack_code(dtype) is not None and hasattr(self.xp, dtype.name)
+
+    @contextlib.contextmanager
+    def scope(self, device_id: int, stream: int) -> Iterator[None]:
+        # PyTorch refuses `out=` while it records gradients.
+        with self.xp.no_grad():
+            if not self._on_device:
+                yield
+                return
+            cuda = self.xp.cuda
+            with cuda.device(device_id), cuda.stream(cuda.ExternalStream(stream, device_id)):
+                yield
+
+    def as_array(self, value: Any) -> Any:
+        return value if isinstance(value, self.xp.Tensor) else self.xp.tensor(np.asarray(value))
+
+    def dtype_of(self, array: Any) -> DType:
+        return np.dtype(str(array.dtype).removeprefix("torch."))
+
+    def address_of(self, value: Any) -> int | None:
+        return value.data_ptr() if isinstance(value, self.xp.Tensor) else None
+
+    def copy(self, array: Any) -> Any:
+        return array.clone()
+
+    def assign(self, out: Any, array: Any) -> None:
+        out.copy_(array)
+
+    def holds(self, out: Any, scalar: Any) -> bool:
+        value = self.as_array(scalar).to(out.dtype)
+        return bool((out == value) | (out.isnan() & value.isnan()))

@@ -1,0 +1,82 @@
+"""Facts about element types."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+
+DType: TypeAlias = np.dtype[Any]
+
+_DLPACK_CODE_BY_KIND = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
+_DLPACK_CODE_BY_NAME = {
+    "bfloat16": 4,
+    "complex32": 5,
+    "float8_e3m4": 7,
+    "float8_e4m3": 8,
+    "float8_e4m3b11fnuz": 9,
+    "float8_e4m3fn": 10,
+    "float8_e4m3fnuz": 11,
+    "float8_e5m2": 12,
+    "float8_e5m2fnuz": 13,
+    "float8_e8m0fnu": 14,
+}
+_INVALID_BITS = {
+    "bool": 0x8080_8080_8080_8080,
+    "bfloat16": 0x7FC0_7FC0_7FC0_7FC0,
+    "float16": 0x7E00_7E00_7E00_7E00,
+    "float32": 0x7FE0_0000_7FE0_0000,
+    "complex64": 0x7FE0_0000_7FE0_0000,
+    "float64": 0x7FFC_0000_0000_0000,
+    "complex128": 0x7FFC_0000_0000_0000,
+}
+_WITHOUT_X64 = {"float64": "f4", "complex128": "c8", "int64": "i4", "uint64": "u4"}
+
+
+def is_inexact(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+def is_complex(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.complexfloating)
+
+
+def is_packed(dtype: DType) -> bool:
+    """Whether XLA stores several values in a byte, where NumPy stores one."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).bits < 8
+    return is_inexact(dtype) and jnp.finfo(dtype).bits < 8
+
+
+def canonical(dtype: DType, x64: bool) -> DType:
+    return dtype if x64 else np.dtype(_WITHOUT_X64.get(dtype.name, dtype))
+
+
+def at_precision(dtype: DType, precision: DType | None) -> DType:
+    """The type in which a function with `compute_dtype=precision` sees `dtype`."""
+    if precision is None or not is_inexact(dtype):
+        return dtype
+    if is_complex(dtype):
+        return np.dtype("c16" if precision.itemsize == 8 else "c8")
+    return precision
+
+
+def holds_kind(dtype: DType, other: DType) -> bool:
+    """Whether `dtype` is no lower than `other` among booleans, integers, reals and complex."""
+
+    def rank(of: DType) -> int:
+        return (of.kind != "b") + is_inexact(of) + is_complex(of)
+
+    return rank(dtype) >= rank(other)
+
+
+def dlpack_code(dtype: DType) -> int | None:
+    if dtype.type.__module__ == "numpy":
+        return _DLPACK_CODE_BY_KIND[dtype.kind]
+    return _DLPACK_CODE_BY_NAME.get(dtype.name)
+
+
+def invalid_bits(dtype: DType) -> int:
+    """Bits that turn any 8 bytes into values that no computation yields, such as unusual NaNs."""
+    return _INVALID_BITS.get(dtype.name, 0)

@@ -1,0 +1,129 @@
+"""The errors of a running callback: their wording, and their way back to the program."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import os
+import re
+import threading
+import traceback
+from collections.abc import Sequence
+from contextlib import ContextDecorator
+from types import TracebackType
+
+from jaxcb import _compat
+
+
+class CallbackError(RuntimeError):
+    """Misuse that jaxcb detected during a call, such as an `out` that was never written."""
+
+    __module__ = "jaxcb"
+
+
+_KEPT = (
+    "kept a reference to {port}, or to a slice or an export of it, after the call. That memory "
+    "is XLA's, and is reused. Keep a .copy() instead, or share work through jaxcb.memoize."
+)
+_MISUSES = {
+    "kept": _KEPT,
+    "unwritten": (
+        "never wrote to {port}. Write into it, with `{port}[...] = value` or `out=`; `{port} = "
+        "value` only rebinds the name. If the function accumulates, pass zero_out=True."
+    ),
+    "partly written": (
+        "wrote only part of {port}: element {detail}, in memory order, is unwritten. Write every "
+        "element, or pass zero_out=True."
+    ),
+    "changed": (
+        "changed its read-only input {port}. Work on a copy (for LAPACK, overwrite_a=False), or "
+        "declare the argument in inplace=."
+    ),
+    "status": "returned status {detail}, where 0 means success. Look the code up in its library.",
+    "collected": "was garbage-collected before its call ran. Keep a reference to it.",
+}
+_READ_ONLY = re.compile(r"read-?only|not writ(e?)able|WRITEABLE flag", re.IGNORECASE)
+_READ_ONLY_HINT = (
+    "jaxcb: the inputs of {name} are read-only. To change one, declare it in inplace=; for code "
+    "that only demands a writable buffer, pass it a .copy() or declare it in inplace= too."
+)
+
+_TAG = re.compile(r"\[jaxcb error (\d+-\d+)\]")
+_serials = itertools.count(1)
+# The newest ones only, so that errors which nobody collects do not pile up.
+_originals: collections.deque[tuple[str, BaseException]] = collections.deque(maxlen=32)
+_open_blocks = 0
+_guard = threading.Lock()
+
+
+def misuse(kind: str, name: str, port: str, detail: int) -> CallbackError:
+    error = CallbackError(f"{name} " + _MISUSES[kind].format(port=port, detail=detail))
+    error.__dict__["_kind"] = kind
+    return error
+
+
+def is_about_kept_array(error: BaseException) -> bool:
+    return isinstance(error, CallbackError) and error.__dict__.get("_kind") == "kept"
+
+
+def is_awaited() -> bool:
+    """Whether an `original_errors` block is open, in any thread."""
+    return _open_blocks > 0
+
+
+def record(name: str, error: BaseException, index: Sequence[int]) -> str:
+    """Keeps an exception for `original_errors`, and returns the text that stands for it."""
+    error = _explained(name, error)
+    tag = f"{os.getpid()}-{next(_serials)}"
+    _originals.append((tag, error))
+    element = f" on batch element {index[0] if len(index) == 1 else tuple(index)}" if index else ""
+    details = "".join(traceback.format_exception(error))
+    text = f"jaxcb callback {name} failed{element} [jaxcb error {tag}]:\n{details}"
+    return text.replace("\0", r"\0").encode(errors="backslashreplace").decode().rstrip()
+
+
+def _explained(name: str, error: BaseException) -> BaseException:
+    if _compat.is_forbidden_jax_error(error):
+        explained = CallbackError(
+            f"{name} called JAX, which can hang inside a callback. Use NumPy there (jnp "
+            "functions and operators on jax.Array count as JAX), or move that step outside."
+        )
+        explained.__cause__ = error
+        return explained
+    if isinstance(error, ValueError | TypeError | BufferError):
+        hint = _READ_ONLY_HINT.format(name=name)
+        is_refusal = any(isinstance(text, str) and _READ_ONLY.search(text) for text in error.args)
+        if is_refusal and hint not in getattr(error, "__notes__", ()):
+            error.add_note(hint)
+    return error
+
+
+class original_errors(ContextDecorator):
+    """A context manager that raises a callback's own exception, in place of JAX's error about it.
+
+    JAX may report a failure only when the result is used, so wait for it inside the block.
+    """
+
+    __module__ = "jaxcb"
+
+    def __enter__(self) -> None:
+        global _open_blocks
+        with _guard:
+            _open_blocks += 1
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        global _open_blocks
+        with _guard:
+            _open_blocks -= 1
+        tag = _TAG.search(str(error)) if isinstance(error, RuntimeError | ValueError) else None
+        original = dict(_originals.copy()).get(tag[1]) if tag else None
+        if original is None:
+            return
+        context = original.__context__
+        try:
+            raise original
+        finally:
+            # Raising has made JAX's error the context, which is of use only if there was none.
+            original.__context__ = context or error

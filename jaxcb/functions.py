@@ -1,0 +1,98 @@
+"""A user's Python function: its identity, its lock, and weak references to it."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import threading
+import types
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from jaxcb import _core
+from jaxcb.parameters import Parameters, is_ufunc, signature_of
+
+_locks: weakref.WeakValueDictionary[Hashable, _core.Lock] = weakref.WeakValueDictionary()
+_locks_guard = threading.Lock()
+
+
+def name_of(function: object) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def identity(function: object) -> Hashable:
+    """Equal for the same function, though each access makes a new bound method."""
+    if isinstance(function, types.MethodType):
+        return id(function.__func__), id(function.__self__)
+    if isinstance(function, types.BuiltinMethodType) and function.__self__ is not None:
+        return function.__name__, id(function.__self__)
+    return id(function)
+
+
+def weak_reference(
+    function: Callable[..., Any], on_death: Callable[[Any], object] | None = None
+) -> Callable[[], Any] | None:
+    """None if the function cannot be referred to weakly."""
+    if isinstance(function, types.BuiltinMethodType):
+        return None
+    try:
+        if isinstance(function, types.MethodType):
+            return weakref.WeakMethod(function, on_death)
+        return weakref.ref(function, on_death)
+    except TypeError:
+        return None
+
+
+def lock_for(key: Hashable) -> _core.Lock:
+    """One lock for a function, however often it is wrapped."""
+    with _locks_guard:
+        return _locks.setdefault(key, _core.Lock())
+
+
+class PythonFunction:
+    """Equal to another if both stand for the same live function."""
+
+    def __init__(
+        self, function: Callable[..., Any], signature: inspect.Signature | None = None
+    ) -> None:
+        #: The function, or a weak reference to it.
+        self.target = function
+        self.is_weak = False
+        self.parameters = Parameters(signature or signature_of(function))
+        #: CuPy's ufuncs take several outputs only by position.
+        self.spreads_out = is_ufunc(function) and function.nout > 1  # type: ignore[attr-defined]
+        self._identity = identity(function)
+
+    def get(self) -> Any:
+        return self.target() if self.is_weak else self.target
+
+    def lock(self) -> _core.Lock:
+        return lock_for(identity(getattr(self.target, "__func__", self.target)))
+
+    def weakened(self) -> PythonFunction:
+        reference = None if self.is_weak else weak_reference(self.target)
+        if reference is None:
+            return self
+        weak = copy.copy(self)
+        weak.target, weak.is_weak = reference, True
+        return weak
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or (
+            isinstance(other, PythonFunction)
+            and (self._identity, self.is_weak) == (other._identity, other.is_weak)
+            and self.parameters.takes_out == other.parameters.takes_out
+            # A dead function's address may have gone to another.
+            and self.get() is not None
+            and other.get() is not None
+        )
+
+    def __repr__(self) -> str:
+        return "weak function" if self.is_weak else "function"

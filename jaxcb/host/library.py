@@ -1,0 +1,67 @@
+"""The kind of array that a function gets: NumPy's by default, or raw Buffers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxcb._core import Buffer
+from jaxcb.dtypes import DType
+
+
+class Library:
+    """NumPy, and the interface that the other array libraries follow."""
+
+    #: The array module.
+    xp: Any = np
+    #: None if the handler makes the arrays itself.
+    from_buffer: Callable[[Buffer], Any] | None = None
+    needs_scope = False
+    #: Whether writing with `out=` can resize an array, so that it must be checked afterwards.
+    can_move_arrays = False
+
+    def supports(self, dtype: DType) -> bool:
+        return True
+
+    def scope(self, device_id: int, stream: int) -> contextlib.AbstractContextManager[Any]:
+        """Entered around the calls of one visit to the handler."""
+        return contextlib.nullcontext()
+
+    def as_array(self, value: Any) -> Any:
+        return np.asarray(value)
+
+    def dtype_of(self, array: Any) -> DType:
+        dtype: DType = array.dtype.newbyteorder("=")
+        return dtype
+
+    def address_of(self, value: Any) -> int | None:
+        """None if the value is no array of this library."""
+        return value.__array_interface__["data"][0] if isinstance(value, np.ndarray) else None
+
+    def is_unmoved(self, array: Any, address: int) -> bool:
+        return True
+
+    def copy(self, array: Any) -> Any:
+        return array.copy()
+
+    def assign(self, out: Any, array: Any) -> None:
+        np.asarray(out)[...] = array
+
+    def holds(self, out: Any, scalar: Any) -> bool:
+        """Whether a 0-d array on the host has a value, to its own precision."""
+        out = np.asarray(out)
+        return bool(out.tobytes() == np.asarray(scalar).astype(out.dtype).tobytes())
+
+
+class Buffers(Library):
+    def __init__(self, *, on_device: bool) -> None:
+        self.from_buffer = lambda buffer: buffer
+        self.xp = None if on_device else np
+
+    def address_of(self, value: Any) -> int | None:
+        if interface := getattr(value, "__cuda_array_interface__", None):
+            return int(interface["data"][0])
+        return super().address_of(value)

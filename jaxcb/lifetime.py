@@ -1,0 +1,137 @@
+"""Keeps Python objects from pointing at XLA's memory after a call has failed."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+import time
+import traceback
+import types
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxcb import _core
+
+_CONTAINERS = (tuple, list, dict, set, frozenset, types.CellType)
+#: Types that cannot hide a pointer to an array's data.
+_HARMLESS = (
+    *(int, float, complex, str, bytes, range, slice, type, np.generic, np.dtype, np.ufunc),
+    *(types.NoneType, types.ModuleType, types.FunctionType, types.CodeType, types.FrameType),
+    _core.Buffer,
+)
+_MOST_OBJECTS_PER_FRAME = 10_000
+
+
+def collect(generation: int) -> None:
+    """Collects garbage. Python skips a collection while another thread is in one."""
+    if generation < 2:
+        gc.collect(generation)
+        return
+    for _ in range(1000):
+        before = gc.get_stats()[2]["collections"]
+        gc.collect()
+        if gc.get_stats()[2]["collections"] > before:
+            return
+        time.sleep(0.001)
+
+
+class Borrowed:
+    """The buffers of one call: their address ranges, and the bases of their NumPy views."""
+
+    def __init__(self, ranges: Sequence[tuple[int, int]], anchors: Sequence[object]) -> None:
+        self._ranges = ranges
+        self._anchors = {id(anchor) for anchor in anchors}
+
+    def release_from(self, error: BaseException, *, keep_traceback: bool) -> None:
+        """Makes an exception, with its causes and their frames, safe to look at later."""
+        found: list[Any] = []
+        for link in _chain(error):
+            found += _contents([link.args, *vars(link).values()])
+            for frame, _ in traceback.walk_tb(link.__traceback__):
+                contents = _contents(gc.get_referents(frame)) if keep_traceback else [object()]
+                if all(issubclass(type(item), np.ndarray) for item in contents):
+                    found += contents
+                else:
+                    _clear(frame)
+            if not keep_traceback:
+                # It would keep the frames of the callers alive, with all their arrays.
+                link.__traceback__ = None
+        self._release(found)
+
+    def release_everywhere(self) -> None:
+        """Searches the whole heap. The collector tracks no array, but it tracks their owners."""
+        found = []
+        level = gc.get_objects()
+        while level:
+            referents = [item for item in gc.get_referents(*level) if not gc.is_tracked(item)]
+            found += [item for item in referents if issubclass(type(item), np.ndarray)]
+            found += [item for item in level if type(item) is memoryview]
+            level = [item for item in referents if type(item) in (tuple, dict)]
+        self._release(found)
+
+    def _release(self, items: Iterable[Any]) -> None:
+        # Decided for all first, because releasing one breaks the chain of bases of another.
+        for item in [item for item in items if self._is_borrowed(item)]:
+            if isinstance(item, memoryview):
+                with contextlib.suppress(BufferError):
+                    item.release()
+            else:
+                _core.detach_array(item)
+
+    def _is_borrowed(self, item: Any) -> bool:
+        """By descent and not by address alone: the caller's own arrays may share the memory."""
+        if not issubclass(type(item), np.ndarray | memoryview) or id(item) in self._anchors:
+            return False
+        last_array = None
+        while item is not None and id(item) not in self._anchors:
+            if isinstance(item, np.ndarray):
+                last_array, item = item, item.base
+            elif isinstance(item, memoryview):
+                try:
+                    item = item.obj
+                except ValueError:  # Released already.
+                    return False
+            elif type(item).__name__ == "PyCapsule":
+                address = 0 if last_array is None else last_array.__array_interface__["data"][0]
+                return "dltensor" in repr(item) and any(a <= address < b for a, b in self._ranges)
+            else:  # np.lib.stride_tricks puts an object with a `base` in between.
+                item = getattr(item, "__dict__", {}).get("base")
+        return item is not None
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    # The exception that the caller is handling is no part of this failure.
+    seen = {id(None), id(sys.exception())} - {id(error)}
+    pending: list[Any] = [error]
+    while pending:
+        link = pending.pop()
+        if id(link) not in seen:
+            seen.add(id(link))
+            pending += [link.__cause__, link.__context__]
+            pending += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+            yield link
+
+
+def _contents(roots: Iterable[Any]) -> list[Any]:
+    """What is within nested containers, less what is harmless."""
+    contents, pending, seen = [], list(roots), set()
+    while pending:
+        item = pending.pop()
+        if issubclass(type(item), _HARMLESS) or id(item) in seen:
+            continue
+        seen.add(id(item))
+        if issubclass(type(item), _CONTAINERS) and len(seen) < _MOST_OBJECTS_PER_FRAME:
+            pending += gc.get_referents(item)
+        else:
+            contents.append(item)
+    return contents
+
+
+def _clear(frame: types.FrameType) -> None:
+    with contextlib.suppress(RuntimeError):  # It is still running, so it is not the function's.
+        frame.clear()
+        # Before Python 3.13 this is a snapshot, which only reading it brings up to date.
+        frame.f_locals  # noqa: B018

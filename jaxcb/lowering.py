@@ -1,0 +1,143 @@
+"""Lowers the primitive to one custom call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from jaxcb import _compat, _core, partitioning, primitive
+from jaxcb.call import Call, Operation, Port
+from jaxcb.device import via_host
+from jaxcb.plan import plan_for
+
+TARGETS = {"cpu": "jaxcb_cpu", "cuda": "jaxcb_cuda"}
+
+jax.ffi.register_ffi_target(TARGETS["cpu"], _core.cpu_handler, platform="cpu")
+# Under the name "cuda", the registration would stay queued for ever.
+jax.ffi.register_ffi_target(TARGETS["cuda"], _core.cuda_handler, platform="CUDA")
+
+
+def platform_of(ctx: Any, call: Call) -> str:
+    platforms = ctx.platforms or ctx.module_context.platforms
+    if len(platforms) > 1:
+        raise NotImplementedError(
+            f"{call}: a callback cannot be lowered for several platforms ({', '.join(platforms)}) "
+            "or exported. Compile the program in the process that runs it."
+        )
+    return str(platforms[0])
+
+
+def _lower(ctx: Any, *operands: Any, operation: Operation, batch_rank: int) -> Sequence[Any]:
+    if not isinstance(operation, Call):
+        expand = mlir.lower_fun(lambda *values: operation.expand(values, batch_rank))
+        with jax.enable_x64(True) if operation.needs_x64() else contextlib.nullcontext():
+            return list(expand(ctx, *operands))
+
+    platform = platform_of(ctx, operation)
+    shapes = tuple(aval.shape[:batch_rank] for aval in ctx.avals_in)
+    on_host = via_host.is_needed(operation, platform)
+    plan = plan_for(operation, batch_rank, shapes, platform, on_host, _num_devices(ctx) > 1)
+
+    kernel = operation.kernel
+    token = ctx.tokens_in.get(_compat.ORDERED_EFFECT) if kernel.ordered else None
+    if on_host:
+        results, token = via_host.emit(ctx, plan, operation, batch_rank, operands, token)
+    else:
+        # Unlike add_keepalive, this outlasts queued work, and makes jax.export refuse the program.
+        ctx.module_context.add_host_callback(plan)
+        results, token = _emit(ctx, TARGETS[platform], plan, operation, batch_rank, operands, token)
+    if kernel.ordered:
+        ctx.set_tokens_out(
+            ctx.tokens_in.update_tokens(mlir.TokenSet({_compat.ORDERED_EFFECT: token}))
+        )
+    return [
+        _compat.constrain_to_type(ctx, result, aval)
+        for result, aval in zip(results, ctx.avals_out, strict=True)
+    ]
+
+
+def _emit(
+    ctx: Any,
+    target: str,
+    plan: _core.Plan,
+    call: Call,
+    batch_rank: int,
+    operands: Sequence[Any],
+    token: Any,
+) -> tuple[Sequence[Any], Any]:
+    seen = call.at_compute_precision()
+    tokens = [] if token is None else [token]
+
+    def types(avals: Sequence[Any], ports: Sequence[Port]) -> list[Any]:
+        arrays = [aval.update(dtype=port.dtype) for aval, port in zip(avals, ports, strict=True)]
+        return [*arrays, *[_compat.TOKEN_TYPE] * len(tokens)]
+
+    def layouts(ports: Sequence[Port]) -> list[tuple[int, ...]]:
+        return [*(_minor_to_major(port, batch_rank) for port in ports), *[()] * len(tokens)]
+
+    inner = ctx.replace(
+        avals_in=types(ctx.avals_in, seen.operands), avals_out=types(ctx.avals_out, seen.results)
+    )
+    operands = [*map(_convert, operands, (port.dtype for port in seen.operands)), *tokens]
+    custom_call = partitioning.CustomCall(
+        target=target,
+        key=plan.key,
+        batch_rank=batch_rank,
+        operand_layouts=layouts(call.operands),
+        result_layouts=layouts(call.results),
+        aliases=[(p.donor, i) for i, p in enumerate(call.results) if p.donor is not None],
+    )
+
+    runs_once = call.kernel.has_side_effect or call.kernel.sharding is not None
+    is_partitioned = isinstance(ctx.module_context.axis_context, mlir.ShardingContext)
+    if batch_rank and is_partitioned and _num_devices(ctx) > 1 and not runs_once:
+        emitted = partitioning.emit(inner, custom_call, operands)
+    else:
+        emitted = jax.ffi.build_ffi_lowering_function(
+            target,
+            operand_layouts=custom_call.operand_layouts,
+            result_layouts=custom_call.result_layouts,
+            operand_output_aliases=dict(custom_call.aliases),
+            has_side_effect=call.kernel.has_side_effect,
+            backend_config={"plan": mlir.i64_attr(plan.key)},
+        )(inner, *operands)
+        if runs_once and _num_devices(ctx) > 1:
+            sharding = _compat.run_once_sharding(ctx, call.kernel.sharding, with_token=bool(tokens))
+            _compat.set_sharding(ctx, emitted, sharding)
+    # XLA names the instruction after its location, and profiles show that name.
+    emitted.operation.location = ir.Location.name(f"{ctx.name_stack}/{call}", emitted.location)
+
+    results = list(emitted.results)
+    token = results.pop() if tokens else None
+    return list(map(_convert, results, (port.dtype for port in call.results))), token
+
+
+def _minor_to_major(port: Port, batch_rank: int) -> tuple[int, ...]:
+    core = range(batch_rank, batch_rank + len(port.shape))
+    return (*(core if port.fortran else reversed(core)), *reversed(range(batch_rank)))
+
+
+def _convert(value: Any, dtype: Any) -> Any:
+    """Casts below JAX's own type rules, which allow no float64 while x64 is off."""
+    element_type = mlir.dtype_to_ir_type(dtype)
+    if value.type.element_type == element_type:
+        return value
+    return stablehlo.convert(ir.RankedTensorType.get(value.type.shape, element_type), value)
+
+
+def _num_devices(ctx: Any) -> int:
+    axis_context = ctx.module_context.axis_context
+    if isinstance(axis_context, mlir.SPMDAxisContext):
+        return int(axis_context.mesh.size)
+    return int(axis_context.num_devices)
+
+
+# A cached lowering would not hand its plan to each executable.
+mlir.register_lowering(primitive.callback_p, _lower, cacheable=False)
+_compat.lower_with_devices(primitive.callback_p)

@@ -1,0 +1,128 @@
+"""`native_callback`: a C function, called by the handler with no Python and no GIL."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Unpack
+
+import numpy as np
+
+from jaxcb import pointers
+from jaxcb.callback import BufferCallback
+from jaxcb.declaration import Options, declare, one_of
+from jaxcb.native_target import NativeFunction
+from jaxcb.parameters import Parameters
+
+_DEFAULT_SIGNATURE = inspect.Signature(
+    [
+        inspect.Parameter("inputs", inspect.Parameter.VAR_POSITIONAL),
+        inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None),
+    ]
+)
+
+
+def native_callback(
+    target: Any,
+    result_shape_dtypes: Any = None,
+    *,
+    dtypes: Any,
+    arguments: Callable[..., Sequence[Any]] | None = None,
+    returns_status: bool = False,
+    platform: Literal["cpu", "cuda"] = "cpu",
+    **options: Unpack[Options],
+) -> BufferCallback:
+    """Makes a C function callable from JAX, on XLA's own buffers.
+
+    Args:
+        target: A `ctypes` function, a PyCapsule (Cython, pybind11) or a Numba `cfunc`. By default
+            it is `void f(void* out, void** inputs)`; with several results, `out` is a `void**`.
+        result_shape_dtypes: As for `buffer_callback`.
+        dtypes: The dtype that the C code reads, or one for each traced argument, in a tuple or
+            a dict by name. A call with any other is a `TypeError`.
+        arguments: Describes any other function of pointers and integers, as in
+            `lambda x, out: (plan, x, out, x.size)`. Its parameters are the callback's, and may
+            include `stream`. It runs at compile time, on placeholders. `None` is `NULL`.
+        returns_status: The function returns an `int`, and one that is not 0 fails the call.
+        platform: "cpu", or "cuda" for host code that launches work on XLA's stream.
+        **options: As for `buffer_callback`.
+    """
+    prototype = _checked_prototype(target, returns_status)
+    name = prototype.name
+    if arguments is not None and not callable(arguments):
+        raise TypeError(
+            f"{name}: got arguments={arguments!r}. Give a function, such as "
+            "`lambda x, out: (x, out, x.size)`."
+        )
+    parameters = Parameters(_DEFAULT_SIGNATURE if arguments is None else _signature(arguments))
+    is_sink = result_shape_dtypes == () if isinstance(result_shape_dtypes, tuple) else False
+    only_updates = options.get("inplace") is not None and result_shape_dtypes is None
+    if not (parameters.takes_out or is_sink or only_updates):
+        raise TypeError(
+            f"{name}: arguments has no parameter `out`, so the C function would have nowhere to "
+            "write its result. Add `out`, or use inplace= with no declared result."
+        )
+    if arguments is None and any(
+        options.get(f"static_{kind}") is not None for kind in ("argnames", "argnums")
+    ):
+        raise TypeError(
+            f"{name}: a static argument cannot reach `void f(void* out, void** inputs)`. Pass it "
+            "with arguments=."
+        )
+    function = NativeFunction(
+        target=target,
+        prototype=prototype,
+        parameters=parameters,
+        arguments=arguments,
+        dtypes=_dtypes(name, parameters, dtypes),
+        returns_status=returns_status,
+        platform=one_of(name, "platform", platform, ("cpu", "cuda")),
+    )
+    return BufferCallback(declare(name, function, result_shape_dtypes, options), target)
+
+
+def _checked_prototype(target: Any, returns_status: bool) -> pointers.Prototype:
+    prototype = pointers.prototype_of(target)
+    if prototype is None:
+        raise TypeError(
+            f"native_callback: got target={target!r}. Pass a ctypes function, a PyCapsule or a "
+            "Numba cfunc; for Python code, use buffer_callback."
+        )
+    name = prototype.name
+    if prototype.address == 0:
+        raise ValueError(f"{name}: target is a null pointer. Check that the symbol was found.")
+    if prototype.by_value is not None:
+        raise TypeError(
+            f"{name}: parameter {prototype.by_value} of target is a float or a struct, which "
+            "cannot go by value. Wrap the function in C so that it takes a pointer."
+        )
+    if prototype.returns == "other":
+        raise TypeError(
+            f"{name}: target returns a float or a struct, which would be lost. Wrap the function "
+            "in C so that it writes to `out`."
+        )
+    if returns_status and prototype.returns == "void":
+        raise TypeError(f"{name}: got returns_status=True, but target returns void. Remove it.")
+    return prototype
+
+
+def _signature(arguments: Callable[..., Any]) -> inspect.Signature:
+    parameters = inspect.signature(arguments).parameters.values()
+    return inspect.Signature([parameter for parameter in parameters if parameter.name != "stream"])
+
+
+def _dtypes(name: str, parameters: Parameters, dtypes: Any) -> Any:
+    def convert(dtype: Any) -> np.dtype[Any]:
+        try:
+            if dtype is not None:
+                return np.dtype(dtype)  # type: ignore[no-any-return]
+        except TypeError:
+            pass
+        raise TypeError(f"{name}: dtypes has {dtype!r}. Give a dtype, such as np.float32.")
+
+    if isinstance(dtypes, Mapping):
+        return {
+            parameters.resolve(name, "dtypes", key)[0]: convert(dtype)
+            for key, dtype in dtypes.items()
+        }
+    return tuple(map(convert, dtypes)) if isinstance(dtypes, tuple | list) else convert(dtypes)

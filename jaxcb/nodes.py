@@ -1,0 +1,178 @@
+"""Templates for Python values whose arrays are filled in later."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Operand:
+    """The array of one of a call's operands."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Output:
+    """The array of one of a call's results."""
+
+    index: int
+
+
+class Static:
+    """An object that is passed through untouched."""
+
+    __slots__ = ("_hash", "_key", "value")
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+        self._key = static_key(value)
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self._key == other._key
+
+    def __repr__(self) -> str:
+        """The same in every process, since it goes into the key of a plan."""
+        return repr(self.value) if is_plain(self.value) else type(self.value).__qualname__
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A pytree, with a node for each leaf."""
+
+    treedef: Any
+    children: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Group:
+    """A tuple, which has attributes too if `names` is given."""
+
+    children: tuple[Node, ...]
+    names: tuple[str, ...] | None = None
+
+    @property
+    def tuple_type(self) -> type:
+        return tuple if self.names is None else _named_tuple(self.names)
+
+
+Leaf: TypeAlias = Operand | Output
+Node: TypeAlias = Leaf | Static | Tree | Group
+
+
+def static_key(value: object) -> object:
+    """Tells 1, 1.0 and True apart, and 0.0 from -0.0. Valid while `value` is alive."""
+    if isinstance(value, np.generic):
+        return type(value), value.dtype, value.tobytes()
+    if isinstance(value, float | complex):
+        return type(value), struct.pack("dd", value.real, value.imag)
+    if isinstance(value, tuple):
+        return type(value), tuple(map(static_key, value))
+    try:
+        hash(value)
+    except TypeError:
+        return id(value)
+    return type(value), value
+
+
+def is_plain(value: object) -> bool:
+    """Whether a value is small data, as opposed to an object that may hold much memory."""
+    if type(value) is tuple:
+        return all(map(is_plain, value))
+    return value is None or isinstance(value, int | float | complex | str | np.generic | np.dtype)
+
+
+NONE = Static(None)
+
+
+@functools.cache
+def _named_tuple(names: tuple[str, ...]) -> type:
+    return collections.namedtuple("Arguments", names, rename=True)
+
+
+def tree(treedef: Any, children: Sequence[Node]) -> Node:
+    if treedef.num_nodes == 1 and len(children) == 1:
+        return children[0]
+    return Tree(treedef, tuple(children))
+
+
+def terminals(node: Node) -> Iterator[Leaf | Static]:
+    if isinstance(node, Tree | Group):
+        for child in node.children:
+            yield from terminals(child)
+    else:
+        yield node
+
+
+def leaves(node: Node) -> list[Leaf]:
+    return [terminal for terminal in terminals(node) if not isinstance(terminal, Static)]
+
+
+def substitute(node: Node, replacement: Callable[[int], Node]) -> Node:
+    """Replaces each leaf by a function of its index."""
+    if isinstance(node, Static):
+        return node
+    if isinstance(node, Operand | Output):
+        return replacement(node.index)
+    children = tuple(substitute(child, replacement) for child in node.children)
+    return Tree(node.treedef, children) if isinstance(node, Tree) else Group(children, node.names)
+
+
+def realize(node: Node, operands: Sequence[Any] = (), outputs: Sequence[Any] = ()) -> Any:
+    """The value that a template stands for."""
+    if isinstance(node, Static):
+        return node.value
+    if isinstance(node, Operand | Output):
+        return (operands if isinstance(node, Operand) else outputs)[node.index]
+    children = [realize(child, operands, outputs) for child in node.children]
+    if isinstance(node, Tree):
+        return node.treedef.unflatten(children)
+    return tuple.__new__(node.tuple_type, children)
+
+
+def match(node: Node, value: Any) -> Iterator[tuple[int, Any]]:
+    """Pairs the index of each leaf with its part of `value`; raises ValueError on a mismatch.
+
+    Lists and tuples stand in for one another, and a single item for a tuple of one.
+    """
+    if isinstance(node, Static):
+        return
+    if isinstance(node, Operand | Output):
+        is_wrapped = type(value) is tuple and len(value) == 1 and hasattr(value[0], "shape")
+        yield node.index, value[0] if is_wrapped else value
+        return
+    for child, part in zip(node.children, _parts(node, value), strict=True):
+        yield from match(child, part)
+
+
+def _parts(node: Tree | Group, value: Any) -> Sequence[Any]:
+    count = len(node.children)
+    parts: Sequence[Any]
+    if isinstance(node, Group):
+        is_bare = count == 1 and not (isinstance(value, tuple | list) and len(value) == 1)
+        parts = [value] if is_bare else value
+    else:
+        try:
+            return list(node.treedef.flatten_up_to(value))
+        except ValueError:
+            root = node.treedef.node_data()[0]
+            if isinstance(value, dict) or not issubclass(root, tuple | list):
+                raise
+            parts = jax.tree.leaves(value)
+    if not isinstance(parts, tuple | list):
+        raise ValueError(f"expected a tuple of {count}, got {type(parts).__name__}")
+    if len(parts) != count:
+        raise ValueError(f"expected {count} values, got {len(parts)}")
+    return parts

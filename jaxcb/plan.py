@@ -1,0 +1,147 @@
+"""Builds the handler's plan for a call: all that can be decided before run time."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import re
+import sys
+import weakref
+from collections.abc import Hashable, Sequence
+
+from jaxcb import _core, dtypes, nodes
+from jaxcb._core import Recipe, RecipeKind, Role
+from jaxcb.call import LOOPED_METHODS, Call, Port
+from jaxcb.device.libraries import library_for
+from jaxcb.functions import PythonFunction
+from jaxcb.hooks import Hooks
+from jaxcb.host.library import Library
+from jaxcb.native_target import NativeFunction, NativeWords
+from jaxcb.nodes import Group, Node, Operand, Output, Static
+from jaxcb.returns import Returns
+
+# Executables own their plans. Sharing equal ones gives a call the same key in every program.
+_plans: weakref.WeakValueDictionary[Hashable, _core.Plan] = weakref.WeakValueDictionary()
+
+
+def plan_for(
+    call: Call,
+    batch_rank: int,
+    operand_batches: tuple[tuple[int, ...], ...],
+    platform: str,
+    via_host: bool,
+    has_peers: bool,
+) -> _core.Plan:
+    """`has_peers` says that other devices take part in the program."""
+    call = dataclasses.replace(call, origin=None)
+    function = call.kernel.function_for(platform)
+    identity = (call, batch_rank, operand_batches, platform, via_host, has_peers)
+    if (plan := _plans.get(identity)) is not None:
+        return plan
+
+    seen = call.at_compute_precision()
+    runs_on = "cpu" if via_host else platform
+    loop_rank = batch_rank if call.kernel.vmap_method in LOOPED_METHODS else 0
+    hooks = Hooks(seen, runs_on, has_peers)
+    target: _core.PythonTarget | _core.NativeTarget
+    if isinstance(function, NativeFunction):
+        function.check_call(seen, platform)
+        hooks.words = NativeWords(function, seen, [batch[loop_rank:] for batch in operand_batches])
+        target = hooks.words.target(is_partitioned=has_peers and batch_rank > loop_rank)
+        passed: set[int] = set()
+    else:
+        hooks.library = library_for(seen, function, runs_on)
+        hooks.returns = Returns(call, function, hooks.library, on_device=runs_on != "cpu")
+        target = _python_target(seen, function, hooks.library, hooks.returns)
+        passed = {_port_index(call, leaf) for leaf in nodes.leaves(call.argument_nodes)}
+        passed.update(range(len(call.operands), len(call.operands) + len(call.results)))
+
+    plan = _plans[identity] = _core.Plan(
+        preferred_key=_stable_key(identity),
+        ports=_ports(seen, passed, is_returned=bool(hooks.returns and hooks.returns.expected)),
+        num_operands=len(call.operands),
+        batch_rank=batch_rank,
+        loop_rank=loop_rank,
+        parallel=call.kernel.vmap_method == "parallel",
+        pure=not call.kernel.has_side_effect,
+        locks=call.kernel.locks,
+        hooks=hooks,
+        target=target,
+    )
+    return plan
+
+
+def _stable_key(identity: object) -> int:
+    """The key is in the HLO, so the persistent cache hits only if every process picks the same.
+
+    The handler moves a plan to the next free key if a live one, of a namesake, has this one.
+    """
+    text = re.sub(r"0x[0-9a-f]+", "", repr(identity))
+    return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:7])
+
+
+def _ports(call: Call, passed: set[int], *, is_returned: bool) -> list[_core.Port]:
+    donors = {port.donor for port in call.results}
+
+    def role(index: int, port: Port) -> Role:
+        if index < len(call.operands):
+            return Role.DONOR if index in donors else Role.INPUT
+        if port.donor is not None:
+            return Role.UPDATED
+        if is_returned:
+            return Role.SCRATCH
+        if call.kernel.zero_out:
+            return Role.ZEROED
+        return Role.FRESH if port.wanted else Role.SCRATCH
+
+    return [
+        _core.Port(
+            role=role(index, port),
+            donor=port.donor or 0,
+            passed=index in passed,
+            fortran=port.fortran,
+            dtype=port.dtype,
+            dlpack_code=dtypes.dlpack_code(port.dtype),
+            component_size=port.dtype.itemsize // (2 if dtypes.is_complex(port.dtype) else 1),
+            invalid_bits=dtypes.invalid_bits(port.dtype),
+        )
+        for index, port in enumerate((*call.operands, *call.results))
+    ]
+
+
+def _python_target(
+    call: Call, function: PythonFunction, library: Library, returns: Returns
+) -> _core.PythonTarget:
+    positional, keywords = call.arrange(function.parameters)
+    if function.spreads_out and "out" in keywords:
+        positional += nodes.leaves(keywords.pop("out"))
+    is_one_array = returns.expected and isinstance(call.out, Output)
+    return _core.PythonTarget(
+        function=function.target,
+        weak=function.is_weak,
+        arguments=_recipes(call, [*positional, *keywords.values()]),
+        keywords=tuple(map(sys.intern, keywords)),
+        from_buffer=library.from_buffer,
+        always_finish=returns.expected or library.can_move_arrays,
+        returned_port=len(call.operands) if is_one_array else -1,
+        scoped=library.needs_scope,
+    )
+
+
+def _port_index(call: Call, leaf: nodes.Leaf) -> int:
+    return leaf.index + (0 if isinstance(leaf, Operand) else len(call.operands))
+
+
+def _recipes(call: Call, templates: Sequence[Node]) -> list[Recipe]:
+    return [_recipe(call, node) for node in templates]
+
+
+def _recipe(call: Call, node: Node) -> Recipe:
+    if isinstance(node, Static):
+        return Recipe(RecipeKind.CONSTANT, node.value)
+    if isinstance(node, Operand | Output):
+        return Recipe(RecipeKind.PORT, port=_port_index(call, node))
+    children = _recipes(call, node.children)
+    if isinstance(node, Group):
+        return Recipe(RecipeKind.TUPLE, node.tuple_type, children=children)
+    return Recipe(RecipeKind.TREE, node.treedef.unflatten, children=children)

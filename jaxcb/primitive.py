@@ -1,0 +1,63 @@
+"""The one primitive, with its types and effects."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+
+from jaxcb import _compat, sharding
+from jaxcb.call import LOOPED_METHODS, Call, Operation
+
+callback_p = Primitive("jaxcb")
+callback_p.multiple_results = True
+
+_NUMPY_MAX_RANK = 64
+
+
+def bind(operation: Operation, operands: Sequence[jax.Array], batch_rank: int) -> list[jax.Array]:
+    if batch_rank and isinstance(operation, Call):
+        # Each element needs its own copy of an operand that it overwrites.
+        donors = {port.donor for port in operation.results}
+        spread_all = operation.kernel.vmap_method == "broadcast_all"
+        batch = batch_shape(operands, batch_rank)
+        operands = [
+            jnp.broadcast_to(operand, batch + operand.shape[batch_rank:])
+            if spread_all or index in donors
+            else operand
+            for index, operand in enumerate(operands)
+        ]
+    operands = sharding.align(operands, batch_rank)
+    return list(callback_p.bind(*operands, operation=operation, batch_rank=batch_rank))
+
+
+def batch_shape(operands: Sequence[Any], batch_rank: int) -> tuple[int, ...]:
+    return tuple(
+        next((operand.shape[axis] for operand in operands if operand.shape[axis] != 1), 1)
+        for axis in range(batch_rank)
+    )
+
+
+def _abstract_eval(*avals: Any, operation: Operation, batch_rank: int) -> tuple[list[Any], Any]:
+    kernel = operation.kernel
+    if isinstance(operation, Call):
+        _check_ranks(operation, 0 if kernel.vmap_method in LOOPED_METHODS else batch_rank)
+    effect = _compat.ORDERED_EFFECT if kernel.ordered else _compat.EFFECT
+    batch, placement = batch_shape(avals, batch_rank), sharding.Placement.of(avals, batch_rank)
+    results = [placement.aval(batch + port.shape, port.dtype) for port in operation.results]
+    return results, {effect} if kernel.has_side_effect else set()
+
+
+def _check_ranks(call: Call, visible_batch_rank: int) -> None:
+    for port in (*call.operands, *call.results):
+        if (rank := visible_batch_rank + len(port.shape)) > _NUMPY_MAX_RANK:
+            raise ValueError(
+                f"{call}: {port.name} has {rank} dimensions, and NumPy allows {_NUMPY_MAX_RANK}. "
+                "Reshape it to fewer."
+            )
+
+
+callback_p.def_effectful_abstract_eval(_abstract_eval)

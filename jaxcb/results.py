@@ -1,0 +1,233 @@
+"""Works out the structure, shapes and dtypes of a call's declared result."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcb import nodes, signature
+from jaxcb.arguments import Argument, Leaf, check_dtype, select
+from jaxcb.call import Port
+from jaxcb.declaration import Declaration, has_type
+from jaxcb.dtypes import DType
+from jaxcb.nodes import Node, Output
+from jaxcb.parameters import Parameters, arrange, signature_of
+
+_PYTHON_TYPES = {"i": int, "u": int, "f": float, "c": complex}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a result may depend on."""
+
+    arguments: Sequence[Argument]
+    leaves: Sequence[Leaf]
+    operands: Sequence[Port]
+    split: signature.Split | None
+
+    @property
+    def traced(self) -> list[int]:
+        return [i for argument in self.arguments if argument.is_traced for i in argument.operands]
+
+    @functools.cached_property
+    def _structs(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(port.shape, port.dtype) for port in self.operands]
+
+    def types(self, node: Node) -> Any:
+        return nodes.realize(node, self._structs)
+
+
+def declare_result(declaration: Declaration, inputs: Inputs) -> tuple[Node | None, list[Port]]:
+    """Returns the template of `out`, or None for a purely in-place call, and its leaves."""
+    if declaration.result_shape_dtypes is not None:
+        types = _declared(declaration, inputs)
+    elif declaration.inplace and not _signature_adds_result(declaration, inputs):
+        return None, []
+    elif inputs.split is not None:
+        types = _from_signature(declaration, inputs, inputs.split)
+    else:
+        shape = _broadcast_shape(declaration.name, inputs)
+        types = jax.ShapeDtypeStruct(shape, _promoted_dtype(declaration.name, inputs))
+
+    found, treedef = jax.tree.flatten_with_path(types, is_leaf=has_type)
+    ports = [_port(declaration, "out" + jax.tree_util.keystr(path), leaf) for path, leaf in found]
+    return nodes.tree(treedef, [Output(index) for index in range(len(ports))]), ports
+
+
+def ufunc_dtypes(
+    declaration: Declaration, arguments: Sequence[Argument], leaves: Sequence[Leaf]
+) -> list[DType] | None:
+    """The dtypes of the loop that a NumPy ufunc picks: its arguments', then its results'."""
+    if not isinstance(declaration.ufunc, np.ufunc):
+        return None
+
+    def operand_type(argument: Argument) -> Any:
+        if argument.constant is not None:
+            value = argument.constant.value
+            return type(value) if type(value) in (int, float, complex) else np.asarray(value).dtype
+        aval = jax.typeof(leaves[argument.operands[0]].value)
+        return _PYTHON_TYPES.get(aval.dtype.kind, aval.dtype) if aval.weak_type else aval.dtype
+
+    given = [operand_type(argument) for argument in arguments]
+    try:
+        resolved = declaration.ufunc.resolve_dtypes((*given, *[None] * declaration.ufunc.nout))
+    except TypeError as error:
+        raise TypeError(
+            f"{declaration.name}: the ufunc has no loop for arguments of type {given}. Convert "
+            f"them to one of {declaration.ufunc.types}."
+        ) from error
+    return [np.dtype(jax.dtypes.canonicalize_dtype(dtype)) for dtype in resolved]
+
+
+def _port(declaration: Declaration, name: str, leaf: Any) -> Port:
+    owner = declaration.name
+    try:
+        shape = tuple(map(operator.index, leaf.shape))
+        dtype = leaf.dtype
+    except (AttributeError, TypeError):
+        shape, dtype = (-1,), None
+    if any(size < 0 for size in shape):
+        raise TypeError(
+            f"{owner}: result_shape_dtypes gives {leaf!r} for {name}. Give "
+            "jax.ShapeDtypeStruct(shape, dtype), with a shape of non-negative integers."
+        )
+    check_dtype(owner, name, dtype)
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError(
+            f"{owner}: {name} is declared as {dtype}, but jax_enable_x64 is off. Turn it on, or "
+            "declare a 32-bit result and, for floating types, pass compute_dtype=np.float64."
+        )
+    return Port(name, shape, np.dtype(dtype), declaration.is_fortran(["out"]))
+
+
+def _declared(declaration: Declaration, inputs: Inputs) -> Any:
+    declared = declaration.result_shape_dtypes
+    if callable(declared):
+        types = _call_shape_function(declaration, inputs)
+    else:
+
+        def imitate(leaf: Any) -> Any:
+            if has_type(leaf):
+                return leaf
+            owner, parameters = declaration.name, declaration.parameters
+            return inputs.types(
+                select(owner, "result_shape_dtypes", leaf, inputs.arguments, parameters)
+            )
+
+        types = jax.tree.map(imitate, declared)
+    if declaration.ufunc is None or inputs.split is None:
+        return types
+    return _as_ufunc_cores(declaration, inputs.split, types)
+
+
+def _as_ufunc_cores(declaration: Declaration, split: signature.Split, types: Any) -> Any:
+    """A ufunc's signature is not the user's, so a whole shape is as natural to give as a core."""
+    assert declaration.signature is not None
+    cores = declaration.signature.outputs
+    leaves = jax.tree.leaves(types, is_leaf=has_type)
+    if len(leaves) != len(cores):
+        raise ValueError(
+            f"{declaration.name}: result_shape_dtypes has {len(leaves)} leaves, but the ufunc "
+            f"has {len(cores)} results. Declare each one."
+        )
+    results = []
+    for leaf, core in zip(leaves, cores, strict=True):
+        shape = signature.core_shape(core, split.sizes)
+        if shape is None:
+            shape = tuple(leaf.shape[-len(core) :])
+        present = tuple(n for n, dim in zip(shape, core, strict=True) if dim not in split.absent)
+        if tuple(leaf.shape) not in (shape, split.batch_shape + present):
+            raise ValueError(
+                f"{declaration.name}: result_shape_dtypes has shape {leaf.shape}, but the ufunc "
+                f"gives {split.batch_shape + present}. Declare that, or leave it out."
+            )
+        results.append(jax.ShapeDtypeStruct(shape, leaf.dtype))
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _call_shape_function(declaration: Declaration, inputs: Inputs) -> Any:
+    function = declaration.result_shape_dtypes
+    wanted = Parameters(signature_of(function))
+    values = {a.name: inputs.types(a.constant or a.node) for a in inputs.arguments}
+    if not (wanted.rest or wanted.rest_keywords) and wanted.named.keys() <= values.keys():
+        positional, keywords = [], {name: values[name] for name in wanted.named}
+    else:
+        positional = [values[a.name] for a in inputs.arguments if a.passing == "position"]
+        keywords = {
+            a.name: values[a.name]
+            for a in inputs.arguments
+            if a.passing == "keyword" or (a.passing == "default" and a.name in wanted.named)
+        }
+    try:
+        positional, keywords = arrange(wanted.signature, positional, keywords)
+    except TypeError as error:
+        raise TypeError(
+            f"{declaration.name}: result_shape_dtypes{inspect.signature(function)} does not fit "
+            f"the call ({error}). Give it the parameters {declaration.parameters.public}."
+        ) from None
+    return function(*positional, **keywords)
+
+
+def _signature_adds_result(declaration: Declaration, inputs: Inputs) -> bool:
+    """Whether the outputs of an in-place function's signature are more than its updated values."""
+    if declaration.signature is None or inputs.split is None or not declaration.signature.outputs:
+        return False
+    updated = [
+        inputs.operands[leaf.index].shape
+        for label in declaration.inplace
+        for leaf in nodes.leaves(
+            select(declaration.name, "inplace", label, inputs.arguments, declaration.parameters)
+        )
+    ]
+    sizes = inputs.split.sizes
+    outputs = [signature.core_shape(core, sizes) for core in declaration.signature.outputs]
+    return declaration.parameters.requires_out or outputs != updated
+
+
+def _from_signature(declaration: Declaration, inputs: Inputs, split: signature.Split) -> Any:
+    assert declaration.signature is not None
+    cores = declaration.signature.outputs
+    loop = ufunc_dtypes(declaration, inputs.arguments, inputs.leaves)
+    results = []
+    for index, core in enumerate(cores):
+        shape = signature.core_shape(core, split.sizes)
+        if shape is None:
+            raise ValueError(
+                f"{declaration.name}: no argument gives the size of ({','.join(core)}) in "
+                f"signature '{declaration.signature.text}'. Declare it with result_shape_dtypes."
+            )
+        dtype = loop[index - len(cores)] if loop else _promoted_dtype(declaration.name, inputs)
+        results.append(jax.ShapeDtypeStruct(shape, dtype))
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _broadcast_shape(owner: str, inputs: Inputs) -> tuple[int, ...]:
+    ports = [inputs.operands[index] for index in inputs.traced]
+    try:
+        return tuple(jnp.broadcast_shapes(*(port.shape for port in ports)))
+    except ValueError:
+        found = ", ".join(f"{port.name} {port.shape}" for port in ports)
+        raise ValueError(
+            f"{owner}: the arguments' shapes do not broadcast ({found}), so the result's shape "
+            "is unknown. Declare it with result_shape_dtypes or signature."
+        ) from None
+
+
+def _promoted_dtype(owner: str, inputs: Inputs) -> DType:
+    leaves = [inputs.leaves[index] for index in inputs.traced]
+    try:
+        return np.dtype(jnp.result_type(*(leaf.value for leaf in leaves)))
+    except ValueError:
+        found = ", ".join(f"{leaf.name} {leaf.value.dtype}" for leaf in leaves) or "there is none"
+        raise ValueError(
+            f"{owner}: the traced arguments ({found}) do not determine the result's dtype. "
+            "Declare it with result_shape_dtypes."
+        ) from None

@@ -1,0 +1,77 @@
+"""The behavioural tests are written once, and run on the platform that `--platform` names."""
+
+import os
+
+# Several test processes share a GPU, and CuPy needs some of it too.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import jax
+import pytest
+
+from jaxcb.device import via_host
+
+jax.config.update("jax_num_cpu_devices", 4)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--platform",
+        choices=["cpu", "cuda", "via-host"],
+        help="by default JAX's own; via-host forces the accelerators' host route onto the CPU",
+    )
+    parser.addoption("--no-skips", action="store_true", help="count a skip as a failure")
+
+
+def pytest_configure(config):
+    default = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    platform = config.option.platform = config.option.platform or default
+    jax.config.update("jax_default_device", jax.devices(platform.replace("via-host", "cpu"))[0])
+    if platform == "via-host":
+        via_host.is_needed = lambda call, platform: True
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.platform != "cpu":
+        unfit = [item for item in items if item.get_closest_marker("cpu_only")]
+        config.hook.pytest_deselected(items=unfit)
+        items[:] = [item for item in items if item not in unfit]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _without_skips(item.config, (yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _without_skips(collector.config, (yield))
+
+
+def _without_skips(config, report):
+    if report.skipped and config.option.no_skips:
+        report.outcome, report.longrepr = "failed", str(report.longrepr)
+    return report
+
+
+@pytest.fixture
+def on_gpu(request):
+    return request.config.option.platform == "cuda"
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _no_failure_left_behind():
+    yield
+    try:
+        jax.effects_barrier()
+    except RuntimeError:
+        jax._src.dispatch.runtime_tokens.clear()
+        raise

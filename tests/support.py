@@ -1,0 +1,99 @@
+"""Helpers that the tests share."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcb
+
+Type = jax.ShapeDtypeStruct
+
+#: JAX's error for a failed call is the second one once `jit` has taken its fast path.
+JAX_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
+VMAP_METHODS = ["sequential", "parallel", "expand_dims", "broadcast_all"]
+
+eager_and_jit = pytest.mark.parametrize("mode", [lambda f: f, jax.jit], ids=["eager", "jit"])
+
+_PREAMBLE = """
+import gc, os, sys, threading, time
+import jax, jax.numpy as jnp, numpy as np
+import jaxcb
+"""
+
+
+def xp():
+    """The array module of the running call. Most NumPy functions take CuPy's arrays as well."""
+    return jaxcb.context().xp
+
+
+def to_host(array):
+    return array.get() if hasattr(array, "get") else np.array(array)
+
+
+def address(array):
+    return array.data.ptr if hasattr(array.data, "ptr") else array.ctypes.data
+
+
+def random(shape=(), dtype=np.float32, seed=0):
+    real, imaginary = np.random.default_rng(seed).uniform(0.5, 1.5, (2, *np.empty(shape).shape))
+    return jnp.asarray(real + 1j * imaginary if np.dtype(dtype).kind == "c" else real, dtype)
+
+
+def assert_close(found, expected, rtol=2e-5):
+    """Compares structure, shapes, dtypes and values."""
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        if b.dtype != jax.dtypes.float0:
+            np.testing.assert_allclose(a, b, rtol, atol=rtol * np.abs(b).max(initial=0))
+
+
+@contextlib.contextmanager
+def raises_in_call(kind, match):
+    """Expects a running callback to fail. Wait for its result inside the block."""
+    with pytest.raises(kind, match=match) as caught, jaxcb.original_errors():
+        yield caught
+
+
+def run(function, *args, **kwargs):
+    return jax.block_until_ready(function(*args, **kwargs))
+
+
+def start_script(code, *, preamble=_PREAMBLE, **environment):
+    """Starts a fresh interpreter, outside the checkout."""
+    return subprocess.Popen(
+        [sys.executable, "-c", preamble + textwrap.dedent(code)],
+        cwd=tempfile.gettempdir(),
+        env=os.environ | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, timeout=120):
+    """Returns the output of a process that ends cleanly and in time."""
+    try:
+        output, errors = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        pytest.fail(f"The script hung.\n{''.join(process.communicate())}")
+    assert process.returncode == 0, output + errors
+    return output
+
+
+def run_script(code, **options):
+    return finish(start_script(code, **options))
+
+
+def hlo(function, *args):
+    return jax.jit(function).lower(*args).compile().as_text()
