@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax._src import callback, config, core, dispatch, effects, util, xla_bridge
 from jax._src import custom_partitioning_sharding_rule as sharding_rules
 from jax._src.interpreters import ad, mlir
@@ -79,18 +78,6 @@ EFFECT = _effect_like(callback._IOEffect)
 ORDERED_EFFECT = _effect_like(callback._OrderedIOEffect)
 
 
-def run_once_sharding(ctx: Any, sharding: Any, *, with_token: bool) -> Any:
-    """The sharding of an operation that runs on one device, or once per manual shard."""
-    token = [core.ShapedArray((), np.dtype(bool))] * with_token
-    return callback._callback_op_sharding(
-        ctx.module_context.axis_context, sharding, [*ctx.avals_out, *token]
-    )
-
-
-def set_sharding(ctx: Any, operation: Any, sharding: Any) -> None:
-    mlir.set_sharding(ctx.module_context, operation, sharding)
-
-
 def constrain_to_type(ctx: Any, value: Any, aval: Any) -> Any:
     """Gives a value the sharding that its type has on an explicit mesh."""
     return mlir.lower_with_sharding_in_types(ctx, value, aval)
@@ -149,7 +136,9 @@ def emit_host_callback(
         ctx.avals_out,
         has_side_effect=has_side_effect,
         returns_token=token is not None,
-        sharding=run_once_sharding(ctx, sharding, with_token=False),
+        sharding=callback._callback_op_sharding(
+            ctx.module_context.axis_context, sharding, ctx.avals_out
+        ),
     )
     return results, token
 

@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
 
 from jaxcb import primitive, rule_calls, sharding
 from jaxcb.call import Call, Kernel, Operation, Port
@@ -34,10 +33,8 @@ def conform(values: Values, operands: Sequence[jax.Array], batch_rank: int) -> V
     placement = sharding.Placement.of(list(map(jax.typeof, operands)), batch_rank)
 
     def conformed(value: jax.Array) -> jax.Array:
-        shape = batch + value.shape[batch_rank:]
-        return sharding.place_like(
-            jnp.broadcast_to(value, shape), placement.aval(shape, value.dtype)
-        )
+        value = placement.spread(value, batch)
+        return sharding.place_like(value, placement.aval(value.shape, value.dtype))
 
     return {index: conformed(value) for index, value in values.items()}
 

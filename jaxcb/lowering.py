@@ -11,7 +11,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jaxcb import _compat, _core, partitioning, primitive
+from jaxcb import _compat, _core, partitioning, primitive, run_once
 from jaxcb.call import Call, Operation, Port
 from jaxcb.device import via_host
 from jaxcb.plan import plan_for
@@ -40,26 +40,33 @@ def _lower(ctx: Any, *operands: Any, operation: Operation, batch_rank: int) -> S
             return list(expand(ctx, *operands))
 
     platform = platform_of(ctx, operation)
-    shapes = tuple(aval.shape[:batch_rank] for aval in ctx.avals_in)
     on_host = via_host.is_needed(operation, platform)
-    plan = plan_for(operation, batch_rank, shapes, platform, on_host, _num_devices(ctx) > 1)
-
-    kernel = operation.kernel
-    token = ctx.tokens_in.get(_compat.ORDERED_EFFECT) if kernel.ordered else None
-    if on_host:
-        results, token = via_host.emit(ctx, plan, operation, batch_rank, operands, token)
+    if not on_host and run_once.is_needed(ctx, operation):
+        results = run_once.lower(ctx, operation, batch_rank, operands)
     else:
-        # Unlike add_keepalive, this outlasts queued work, and makes jax.export refuse the program.
-        ctx.module_context.add_host_callback(plan)
-        results, token = _emit(ctx, TARGETS[platform], plan, operation, batch_rank, operands, token)
-    if kernel.ordered:
-        ctx.set_tokens_out(
-            ctx.tokens_in.update_tokens(mlir.TokenSet({_compat.ORDERED_EFFECT: token}))
-        )
+        results = _lower_call(ctx, operation, batch_rank, operands, platform, on_host)
     return [
         _compat.constrain_to_type(ctx, result, aval)
         for result, aval in zip(results, ctx.avals_out, strict=True)
     ]
+
+
+def _lower_call(
+    ctx: Any, call: Call, batch_rank: int, operands: Sequence[Any], platform: str, on_host: bool
+) -> Sequence[Any]:
+    shapes = tuple(aval.shape[:batch_rank] for aval in ctx.avals_in)
+    plan = plan_for(call, batch_rank, shapes, platform, on_host, _num_devices(ctx) > 1)
+    token = ctx.tokens_in.get(_compat.ORDERED_EFFECT) if call.kernel.ordered else None
+    if on_host:
+        results, token = via_host.emit(ctx, plan, call, batch_rank, operands, token)
+    else:
+        # Unlike add_keepalive, this outlasts queued work, and makes jax.export refuse the program.
+        ctx.module_context.add_host_callback(plan)
+        results, token = _emit(ctx, TARGETS[platform], plan, call, batch_rank, operands, token)
+    if call.kernel.ordered:
+        tokens = mlir.TokenSet({_compat.ORDERED_EFFECT: token})
+        ctx.set_tokens_out(ctx.tokens_in.update_tokens(tokens))
+    return results
 
 
 def _emit(
@@ -94,9 +101,8 @@ def _emit(
         aliases=[(p.donor, i) for i, p in enumerate(call.results) if p.donor is not None],
     )
 
-    runs_once = call.kernel.has_side_effect or call.kernel.sharding is not None
     is_partitioned = isinstance(ctx.module_context.axis_context, mlir.ShardingContext)
-    if batch_rank and is_partitioned and _num_devices(ctx) > 1 and not runs_once:
+    if batch_rank and is_partitioned and _num_devices(ctx) > 1:
         emitted = partitioning.emit(inner, custom_call, operands)
     else:
         emitted = jax.ffi.build_ffi_lowering_function(
@@ -107,9 +113,6 @@ def _emit(
             has_side_effect=call.kernel.has_side_effect,
             backend_config={"plan": mlir.i64_attr(plan.key)},
         )(inner, *operands)
-        if runs_once and _num_devices(ctx) > 1:
-            sharding = _compat.run_once_sharding(ctx, call.kernel.sharding, with_token=bool(tokens))
-            _compat.set_sharding(ctx, emitted, sharding)
     # XLA names the instruction after its location, and profiles show that name.
     emitted.operation.location = ir.Location.name(f"{ctx.name_stack}/{call}", emitted.location)
 

@@ -145,7 +145,7 @@ def realize(node: Node, operands: Sequence[Any] = (), outputs: Sequence[Any] = (
 def match(node: Node, value: Any) -> Iterator[tuple[int, Any]]:
     """Pairs the index of each leaf with its part of `value`; raises ValueError on a mismatch.
 
-    Lists and tuples stand in for one another, and a single item for a tuple of one.
+    Lists and tuples stand in for one another, and an array for a tuple that holds just one.
     """
     if isinstance(node, Static):
         return
@@ -161,8 +161,11 @@ def _parts(node: Tree | Group, value: Any) -> Sequence[Any]:
     count = len(node.children)
     parts: Sequence[Any]
     if isinstance(node, Group):
-        is_bare = count == 1 and not (isinstance(value, tuple | list) and len(value) == 1)
-        parts = [value] if is_bare else value
+        if isinstance(value, tuple | list):
+            parts = [value] if count == 1 != len(value) else value
+        else:
+            is_bare = count == 1 or len(leaves(node)) == 1
+            parts = [value] * count if is_bare else value
     else:
         try:
             return list(node.treedef.flatten_up_to(value))

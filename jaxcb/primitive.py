@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive
 
 from jaxcb import _compat, sharding
@@ -24,10 +23,9 @@ def bind(operation: Operation, operands: Sequence[jax.Array], batch_rank: int) -
         donors = {port.donor for port in operation.results}
         spread_all = operation.kernel.vmap_method == "broadcast_all"
         batch = batch_shape(operands, batch_rank)
+        placement = sharding.Placement.of(list(map(jax.typeof, operands)), batch_rank)
         operands = [
-            jnp.broadcast_to(operand, batch + operand.shape[batch_rank:])
-            if spread_all or index in donors
-            else operand
+            placement.spread(operand, batch) if spread_all or index in donors else operand
             for index, operand in enumerate(operands)
         ]
     operands = sharding.align(operands, batch_rank)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 
 
@@ -39,6 +40,16 @@ class Placement:
             sharding=NamedSharding(self.mesh, PartitionSpec(*spec)),
             manual_axis_type=ManualAxisType(varying=self.varying),
         )
+
+    def spread(self, value: jax.Array, batch: tuple[int, ...]) -> jax.Array:
+        """Broadcasts straight into shards, so that the transpose sums without gathering."""
+        shape = batch + value.shape[len(batch) :]
+        if shape == value.shape:
+            return value
+        if not any(self.batch_spec):
+            return jnp.broadcast_to(value, shape)
+        value = reshard_like(value, self.aval(value.shape, value.dtype))
+        return jnp.broadcast_to(value, shape, out_sharding=self.aval(shape, value.dtype).sharding)
 
 
 def align(operands: Sequence[jax.Array], batch_rank: int) -> Sequence[jax.Array]:

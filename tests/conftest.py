@@ -69,9 +69,6 @@ def x64():
 
 @pytest.fixture(autouse=True)
 def _no_failure_left_behind():
+    """JAX would raise a test's deliberate failure again at the next `effects_barrier`."""
     yield
-    try:
-        jax.effects_barrier()
-    except RuntimeError:
-        jax._src.dispatch.runtime_tokens.clear()
-        raise
+    jax._src.dispatch.runtime_tokens.clear()

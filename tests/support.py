@@ -97,3 +97,10 @@ def run_script(code, **options):
 
 def hlo(function, *args):
     return jax.jit(function).lower(*args).compile().as_text()
+
+
+def compile_library(source, target, *flags):
+    compiler = os.environ.get("CXX", "c++")
+    command = [compiler, "-std=c++17", "-shared", "-fPIC", source, "-o", target, *flags]
+    subprocess.run(command, check=True)
+    return str(target)

@@ -104,24 +104,25 @@ def _check_linearity(subject: Subject, rule: Rule) -> Iterator[str]:
         return
     names = ", ".join(argument.name for argument in covered)
     function = subject.varying(indices)
-    first = [subject.values[index] for index in indices]
+    u = [subject.values[index] for index in indices]
     # At least of order 1, where few functions still look linear.
-    second = [subject.normal(x, max(1, size_of(widen(x)) / max(1, x.size) ** 0.5)) for x in first]
+    scales = [max(1, size_of(widen(x)) / max(1, x.size) ** 0.5) for x in u]
+    v, w = (list(map(subject.normal, u, scales)) for _ in range(2))
     mixed = [
-        subject.cast(2 * widen(v) - widen(u) / 2, u) for u, v in zip(first, second, strict=True)
+        subject.cast(widen(a) + 2 * widen(b) - 3 * widen(c), a)
+        for a, b, c in zip(u, v, w, strict=True)
     ]
 
-    results = [function(*values) for values in (first, second, mixed)]
+    results = [function(*values) for values in (u, v, w, mixed)]
     for index in subject.inexact_results:
-        of_first, of_second, of_mixed = (widen(result[index]) for result in results)
-        tolerance = subject.tolerance(subject.results[index], *first)
-        allowed = tolerance * (size_of(of_first) + size_of(of_second))
+        of_u, of_v, of_w, of_mixed = (widen(result[index]) for result in results)
+        tolerance = subject.tolerance(subject.results[index], *u)
         with np.errstate(invalid="ignore"):
-            error = distance(2 * of_second - of_mixed, of_first / 2)
-        if error > allowed:
+            error = distance(of_mixed - 2 * of_v + 3 * of_w, of_u)
+        if error > tolerance * sum(map(size_of, (of_u, of_v, of_w))):
             raise AssertionError(
-                f"{subject.name}.def_transpose declares it linear in {names}, but it is not "
-                f"linear: in {subject.result_names[index]}, f(2v - u/2) is not 2f(v) - f(u)/2. A "
+                f"{subject.name}.def_transpose declares it linear in {names}, but it is not: in "
+                f"{subject.result_names[index]}, f(u + 2v - 3w) is not f(u) + 2f(v) - 3f(w). A "
                 "constant term counts too. Use def_jvp and def_vjp, or correct wrt=."
             )
     yield f"ok: linear in {names}"

@@ -129,7 +129,7 @@ class _Derivative:
             return lambda x: [y for i, y in enumerate(function(x)) if i in results]
 
         def jvp(*values: jax.Array) -> list[jax.Array]:
-            return list(jax.jvp(at(values), [values[self._operand]], values[count:])[1])
+            return list(jax.jvp(at(values), [values[self._operand]], [values[count]])[1])
 
         def vjp(*values: jax.Array) -> list[jax.Array]:
             return list(jax.vjp(at(values), values[self._operand])[1](list(values[count:])))

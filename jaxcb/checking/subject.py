@@ -58,7 +58,8 @@ class Subject:
         found, _ = jax.tree.flatten_with_path(self._invoke(self.values))
         self.result_names = ["the result" + jax.tree_util.keystr(path) for path, _ in found]
         self.results = jax.block_until_ready([_as_numbers(leaf) for _, leaf in found])
-        jax.effects_barrier()
+        if self.kernel.has_side_effect:
+            jax.effects_barrier()
 
     def __call__(self, *values: jax.Array) -> list[jax.Array]:
         return [_as_numbers(leaf) for leaf in jax.tree.leaves(self._invoke(values))]

@@ -99,6 +99,12 @@ void bind_plan(nb::module_& module) {
           "preferred_key"_a, "ports"_a, "num_operands"_a, "batch_rank"_a, "loop_rank"_a,
           "parallel"_a, "pure"_a, "locks"_a, "hooks"_a, "target"_a)
       .def_ro("key", &Plan::key)
+      .def("__reduce__",
+           [](const Plan&) {
+             throw nb::type_error(
+                 "jaxcb: this executable contains a callback, which cannot be serialised. Compile "
+                 "it in the process that runs it, or use JAX's persistent compilation cache.");
+           })
       .def("__call__", &execute_on_arrays, nb::call_guard<nb::gil_scoped_release>());
 }
 

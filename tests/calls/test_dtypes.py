@@ -13,7 +13,9 @@ NAMES = sorted(
 )
 PACKED = [name for name in NAMES if name[-4:] in ("int1", "int2", "int4") or "_e" in name[6:8]]
 PACKED = [name for name in PACKED if not name.startswith("float8")]
-WHOLE = [name for name in NAMES if name not in PACKED]
+# JAX names these, but XLA's CPU compiler takes no operation on them.
+NOT_COMPILED = ["complex32", "bcomplex32", "float8_e5m3fnu"]
+WHOLE = [name for name in NAMES if name not in PACKED + NOT_COMPILED]
 
 copy = buffer_callback(lambda x, out: np.copyto(out, x), arrays="numpy")
 

@@ -1,0 +1,226 @@
+"""Queued work, exit, memory and caches."""
+
+import gc
+import sys
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import serialize_executable
+
+import jaxcb
+from jaxcb import buffer_callback
+
+from support import Type, random, run, run_script
+
+SLOW_INPUT = """
+    slow = jax.jit(lambda x: jax.lax.fori_loop(0, 30, lambda i, x: x @ x / 600, x))
+    ones = jnp.ones((600, 600))
+    slow(ones).block_until_ready()
+"""
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "jaxcb.buffer_callback(fn)(x)",
+        "jax.jit(jaxcb.buffer_callback(fn))(x)",
+        "jax.vmap(jaxcb.buffer_callback(fn))(x)",
+        "jaxcb.pure_callback(fn, x, x)",
+    ],
+)
+def test_dropping_the_function_while_work_is_queued(call):
+    code = f"""
+    x, totals = slow(slow(slow(ones))), []
+    for k in range(4):
+        fn = lambda x, k=[k]: x + k[0]
+        totals.append(jnp.mean({call}))
+        del fn
+        jax.clear_caches(), gc.collect()
+    assert np.allclose(totals, [1, 2, 3, 4], rtol=1e-3), totals
+    """
+    run_script(SLOW_INPUT + code)
+
+
+@pytest.mark.parametrize("options", ["", "has_side_effect=True", "vmap_method='parallel'"])
+def test_exit_with_work_queued(options):
+    code = f"""
+    f = jaxcb.buffer_callback(lambda x: (time.sleep(0.0002), x + 0)[1], {options})
+    program = jax.jit(lambda x: jax.vmap(f)(slow(x)))
+    program(ones).block_until_ready()
+    results = [program(ones) for _ in range(4)]
+    """
+    run_script(SLOW_INPUT + code)
+
+
+def test_exit_while_a_daemon_thread_is_in_a_call():
+    run_script("""
+        f = jaxcb.buffer_callback(lambda x: (time.sleep(0.001), x + 0)[1])
+        loop = jax.jit(lambda x: jax.lax.fori_loop(0, 10**8, lambda i, x: f(x), x))
+        loop = loop.lower(1.0).compile()
+        threading.Thread(target=loop, args=(1.0,), daemon=True).start()
+        time.sleep(0.3)
+    """)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda fn, x: buffer_callback(fn)(x),
+        lambda fn, x: jax.jit(buffer_callback(fn))(x),
+        lambda fn, x: jax.jit(lambda x: jaxcb.pure_callback(fn, x, x))(x),
+        lambda fn, x: jax.vmap(buffer_callback(fn))(x),
+        lambda fn, x: jaxcb.pure_callback(fn, x, x),
+        lambda fn, x: jax.grad(lambda x: _linear(fn)(x).sum())(x),
+        lambda fn, x: jax.jit(jax.grad(lambda x: _with_vjp(fn)(x).sum()))(x),
+        lambda fn, x: jax.grad(lambda x: _with_vjp(fn)(x).sum())(x),
+    ],
+)
+def test_fresh_closures_are_released(call):
+    references = []
+    for _ in range(10):
+        payload = np.ones(3, "f4")
+        references.append(weakref.ref(payload))
+        run(call, _scaling_by(payload), random(3))
+    del payload
+    for _ in range(2):
+        run(jax.jit(lambda x: x + 1), 1.0)  # JAX lets go of finished work on a later call.
+        gc.collect()
+    assert sum(reference() is not None for reference in references) <= 1
+
+
+def _scaling_by(payload):
+    return lambda x: x * float(payload[0])
+
+
+def _linear(fn):
+    f = buffer_callback(fn)
+    f.def_transpose(fn)
+    return f
+
+
+def _with_vjp(fn):
+    f = buffer_callback(fn)
+    f.def_vjp(lambda primals, cotangent: fn(cotangent))
+    return f
+
+
+@pytest.mark.cpu_only
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("wrap", ["f", "jax.jit(f)"])
+def test_2000_closures_of_100_kib(wrap):
+    pytest.importorskip("resource")
+    code = f"""
+        import resource
+        def call():
+            payload = np.ones(100 * 1024, "u1")
+            f = jaxcb.buffer_callback(lambda x, out: np.add(x, payload[0], out=out))
+            assert {wrap}(np.float32(1)).item() == 2
+        def peak():
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        call()
+        before = peak()
+        for _ in range(2000):
+            call()
+        print((peak() - before) / (2**20 if sys.platform == "darwin" else 2**10))
+    """
+    assert float(run_script(code, JAX_PLATFORMS="cpu")) < 50
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(event, duration, **details):
+        events.extend([event] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+class Scaler:
+    def scale(self, x):
+        return 2 * x
+
+
+def test_calling_again_never_recompiles(compilations):
+    def function(x, n=0):
+        return x + n
+
+    f, x, scaler = _with_vjp(function), random(3), Scaler()
+    static, handle = buffer_callback(function, static_argnames="n"), np.float32([1])[0]
+    calls = [
+        lambda: f(x),
+        lambda: jax.vmap(f)(x),
+        lambda: jax.grad(lambda x: f(x).sum())(x),
+        lambda: static(x, handle),
+        lambda: jaxcb.pure_callback(function, Type((3,), "f4"), x),
+        lambda: jaxcb.pure_callback(scaler.scale, x, x),
+        lambda: jaxcb.pure_callback(np.sin, x, x),
+        lambda: jax.vmap(lambda x: jaxcb.pure_callback(function, x, x, vmap_method="sequential"))(
+            x
+        ),
+    ]
+    for call in calls:
+        compilations.clear()
+        run(call)
+        assert compilations
+        compilations.clear()
+        gc.collect()
+        run(call)
+        assert not compilations
+
+
+def test_calls_leave_reference_counts_flat():
+    handle = object()
+    function = lambda x, handle, out: np.negative(x["a"], out=out)  # noqa: E731
+    f = buffer_callback(function, static_argnames="handle")
+    program, x = jax.jit(jax.vmap(lambda x: f({"a": x}, handle))), random(1000)
+
+    def counts():
+        run(program, x)
+        return [sys.getrefcount(item) for item in (handle, function, x.dtype)]
+
+    counts()
+    assert counts() == counts()
+
+
+def test_the_persistent_cache_runs_this_processs_function(tmp_path):
+    code = """
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        hits = []
+        jax.monitoring.register_event_listener(lambda e, **_: hits.append("cache_hits" in e))
+        offset, x = float(os.environ["OFFSET"]), np.float32(1)
+        def add(x):
+            return np.asarray(x) + np.float32(offset)
+        for pure_callback in (jaxcb.pure_callback, jax.pure_callback):
+            hits.clear()
+            assert jax.jit(lambda x: pure_callback(add, x, x))(x).item() == 1 + offset
+            print(sum(hits))
+    """
+    outputs = [
+        run_script(code, JAX_COMPILATION_CACHE_DIR=str(tmp_path), OFFSET=offset).split()
+        for offset in "12"
+    ]
+    ours, jaxs = map(int, outputs[1])
+    assert ours >= jaxs
+
+
+def test_namesakes_in_one_program_are_told_apart():
+    callbacks = [buffer_callback(lambda x, k=(k,): x + k[0]) for k in range(5)]
+    for _ in range(2):
+        assert jnp.stack(jax.jit(lambda x: [f(x) for f in callbacks])(0.0)).tolist() == [*range(5)]
+        callbacks = [buffer_callback(lambda x, f=f: f.__wrapped__(x)) for f in callbacks]
+
+
+def test_export_and_serialisation_are_refused():
+    f = jax.jit(buffer_callback(lambda x: -x))
+    with pytest.raises(NotImplementedError, match="callback"):
+        jax.export.export(f)(1.0)
+    with pytest.raises(NotImplementedError, match="callback"):
+        jax.export.export(f, platforms=["cpu", "tpu"])(1.0)
+    with pytest.raises((TypeError, ValueError, AttributeError), match="(?i)callback"):
+        serialize_executable.serialize(f.lower(1.0).compile())
