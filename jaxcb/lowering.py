@@ -44,7 +44,9 @@ def _lower(ctx: Any, *operands: Any, operation: Operation, batch_rank: int) -> S
     if not on_host and run_once.is_needed(ctx, operation):
         results = run_once.lower(ctx, operation, batch_rank, operands)
     else:
-        results = _lower_call(ctx, operation, batch_rank, operands, platform, on_host)
+        # XLA names an instruction after its location, and profiles show that name.
+        with ir.Location.name(f"{ctx.name_stack}/{operation}", ir.Location.current):
+            results = _lower_call(ctx, operation, batch_rank, operands, platform, on_host)
     return [
         _compat.constrain_to_type(ctx, result, aval)
         for result, aval in zip(results, ctx.avals_out, strict=True)
@@ -113,8 +115,6 @@ def _emit(
             has_side_effect=call.kernel.has_side_effect,
             backend_config={"plan": mlir.i64_attr(plan.key)},
         )(inner, *operands)
-    # XLA names the instruction after its location, and profiles show that name.
-    emitted.operation.location = ir.Location.name(f"{ctx.name_stack}/{call}", emitted.location)
 
     results = list(emitted.results)
     token = results.pop() if tokens else None

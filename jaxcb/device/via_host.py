@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
 
-from jaxcb import _compat, _core, primitive
+from jaxcb import _compat, _core, dtypes, primitive
 from jaxcb.call import Call, Port
+from jaxcb.dtypes import DType
 from jaxcb.functions import PythonFunction
 
 
@@ -23,14 +28,17 @@ def is_needed(call: Call, platform: str) -> bool:
 def emit(
     ctx: Any, plan: _core.Plan, call: Call, batch_rank: int, operands: Sequence[Any], token: Any
 ) -> tuple[Sequence[Any], Any]:
-    return _compat.emit_host_callback(
-        ctx,
-        functools.partial(_run, plan, call.at_compute_precision(), ctx.avals_out, batch_rank),
+    avals = ctx.avals_out
+    parts, token = _compat.emit_host_callback(
+        ctx.replace(avals_out=[part for aval in avals for part in _part_types(aval)]),
+        functools.partial(_run, plan, call.at_compute_precision(), avals, batch_rank),
         operands,
         token,
         has_side_effect=call.kernel.has_side_effect,
         sharding=call.kernel.sharding,
     )
+    remaining = iter(parts)
+    return [_join(aval, remaining) for aval in avals], token
 
 
 def _run(
@@ -52,8 +60,9 @@ def _run(
     if failure := plan([(array.ctypes.data, array.shape) for array in (*inputs, *outputs)]):
         raise RuntimeError(failure)
     return tuple(
-        np.asarray(output, aval.dtype, order="C")
+        part
         for output, aval in zip(outputs, avals, strict=True)
+        for part in _split(np.asarray(output, aval.dtype, order="C"))
     )
 
 
@@ -62,3 +71,36 @@ def _in_memory_order(array: Any, port: Port, batch_rank: int) -> Any:
     if not port.fortran:
         return array
     return array.transpose(*range(batch_rank), *reversed(range(batch_rank, array.ndim)))
+
+
+# JAX narrows a callback's 64-bit results unless x64 is on in the thread that happens to run it.
+# So each 64-bit number travels as two 32-bit words, and a complex one as two such parts.
+
+
+def _part_types(aval: Any) -> list[Any]:
+    if not _is_wide(aval.dtype):
+        return [aval]
+    return [jax.core.ShapedArray((*aval.shape, 2), np.uint32)] * (aval.dtype.itemsize // 8)
+
+
+def _split(array: Any) -> list[Any]:
+    if not _is_wide(array.dtype):
+        return [array]
+    parts = (array.real, array.imag) if dtypes.is_complex(array.dtype) else (array,)
+    return [np.asarray(part[..., None], order="C").view(np.uint32) for part in parts]
+
+
+def _join(aval: Any, parts: Iterator[Any]) -> Any:
+    def number(dtype: DType) -> Any:
+        wide = ir.RankedTensorType.get(aval.shape, mlir.dtype_to_ir_type(dtype))
+        return stablehlo.bitcast_convert(wide, next(parts))
+
+    if not _is_wide(aval.dtype):
+        return next(parts)
+    if dtypes.is_complex(aval.dtype):
+        return stablehlo.complex(number(np.dtype(np.float64)), number(np.dtype(np.float64)))
+    return number(aval.dtype)
+
+
+def _is_wide(dtype: DType) -> bool:
+    return dtypes.canonical(dtype, x64=False) != dtype
