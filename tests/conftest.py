@@ -34,10 +34,14 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.option.platform != "cpu":
-        unfit = [item for item in items if item.get_closest_marker("cpu_only")]
-        config.hook.pytest_deselected(items=unfit)
-        items[:] = [item for item in items if item not in unfit]
+    platform = config.option.platform
+    lacking = {
+        "cpu_only": platform != "cpu",
+        "two_gpus": platform == "cuda" and jax.device_count() < 2,
+    }
+    unfit = {item for item in items if any(lacking.get(m.name) for m in item.iter_markers())}
+    config.hook.pytest_deselected(items=list(unfit))
+    items[:] = [item for item in items if item not in unfit]
 
 
 @pytest.hookimpl(wrapper=True)

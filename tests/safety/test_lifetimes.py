@@ -212,7 +212,8 @@ def test_the_persistent_cache_runs_this_processs_function(tmp_path):
 def test_namesakes_in_one_program_are_told_apart():
     callbacks = [buffer_callback(lambda x, k=(k,): x + k[0]) for k in range(5)]
     for _ in range(2):
-        assert jnp.stack(jax.jit(lambda x: [f(x) for f in callbacks])(0.0)).tolist() == [*range(5)]
+        program = jax.jit(lambda x, callbacks=callbacks: [f(x) for f in callbacks])
+        assert jnp.stack(program(0.0)).tolist() == [*range(5)]
         callbacks = [buffer_callback(lambda x, f=f: f.__wrapped__(x)) for f in callbacks]
 
 
@@ -222,5 +223,5 @@ def test_export_and_serialisation_are_refused():
         jax.export.export(f)(1.0)
     with pytest.raises(NotImplementedError, match="callback"):
         jax.export.export(f, platforms=["cpu", "tpu"])(1.0)
-    with pytest.raises((TypeError, ValueError, AttributeError), match="(?i)callback"):
+    with pytest.raises((TypeError, ValueError, AttributeError), match=r"(?i)callback"):
         serialize_executable.serialize(f.lower(1.0).compile())

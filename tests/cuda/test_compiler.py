@@ -1,0 +1,102 @@
+"""XLA's real CUDA compiler, with no device. It runs in a subprocess, since it can abort."""
+
+import pytest
+
+from support import run_script
+
+pytest.importorskip("jax_cuda13_plugin")
+
+PRELUDE = '''
+    from jax.experimental import topologies
+    from jax.interpreters import mlir
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+
+    # A client that only compiles cannot keep objects alive for an executable, and need not.
+    mlir.ModuleContext.add_host_callback = lambda self, plan: None
+
+    # The limits of an H100.
+    config = """
+        platform_name: "CUDA"
+        gpu_device_info {
+          threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+          shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+          shared_memory_per_core: 233472 core_count: 132 fpus_per_core: 128
+          block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+          memory_bandwidth: 3352320000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98
+          device_memory_size: 84929347584
+          registers_per_core_limit: 65536 registers_per_block_limit: 65536
+          cuda_compute_capability { major: 9 }
+        }
+    """
+    devices = topologies.get_topology_desc(
+        platform="cuda", topology="1x1x2", target_config=config
+    ).devices
+
+    def compiled(function, shape, count=1, **options):
+        sharding = NamedSharding(Mesh(devices[:count], "i"), P("i"))
+        argument = jax.ShapeDtypeStruct(shape, "f4", sharding=sharding)
+        return jax.jit(function, **options).lower(argument).compile()
+'''
+
+
+def compile_for_cuda(code):
+    return run_script(PRELUDE + code, JAX_PLATFORMS="cpu")
+
+
+def test_the_handler_is_registered_and_nothing_is_copied():
+    compile_for_cuda("""
+    negate = jaxcb.buffer_callback(lambda x, out: None)
+    negate.def_transpose(negate)
+    step = jaxcb.buffer_callback(lambda u: None, inplace="u")
+    loop = lambda u: jax.lax.scan(lambda u, _: (step(u), None), u, length=5)[0]
+    size = 4 * 2**20
+    for function, options, aliased in [
+        (negate, {}, 0),
+        (jax.vmap(negate), {}, 0),
+        (lambda x: jax.vjp(negate, x)[1](x), {}, 0),
+        (step, {"donate_argnums": 0}, size),
+        (loop, {"donate_argnums": 0}, size),
+    ]:
+        program = compiled(function, (1024, 1024), **options)
+        text, memory = program.as_text(), program.memory_analysis()
+        assert text.count('custom_call_target="jaxcb_cuda"') == 1, text
+        assert not any("copy(" in line and "1024" in line for line in text.splitlines()), text
+        assert memory.alias_size_in_bytes == aliased and memory.temp_size_in_bytes < 4096, memory
+
+    # The compiler does look handlers up, so the above shows that ours is registered.
+    try:
+        compiled(lambda x: jax.ffi.ffi_call("unregistered", x)(x), (4,))
+    except jax.errors.JaxRuntimeError as error:
+        assert "unregistered" in str(error)
+    else:
+        sys.exit("An unregistered target compiled.")
+    """)
+
+
+def test_two_devices_keep_the_batch_partitioned():
+    compile_for_cuda("""
+    f = jaxcb.buffer_callback(lambda x, out: None, signature="(m,n)->(m,n)", order="F")
+    text = compiled(f, (8, 3, 5), count=2).as_text()
+    (call,) = [line for line in text.splitlines() if 'target="jaxcb_cuda"' in line]
+    assert "= f32[4,3,5]{1,2,0} custom-call" in call and "all-gather" not in text, text
+    """)
+
+
+def test_effects_compile_on_one_device_and_on_two():
+    compile_for_cuda("""
+    for count in (1, 2):
+        for option in ("has_side_effect", "ordered"):
+            log = jaxcb.buffer_callback(lambda x: None, (), **{option: True})
+            text = compiled(lambda x: (log(x), log(x), x)[2], (8,), count).as_text()
+            assert text.count('target="jaxcb_cuda"') == 2, text
+    """)
+
+
+def test_the_extension_links_no_cuda():
+    code = """
+        import subprocess
+        print(subprocess.run(["ldd", jaxcb._core.__file__], capture_output=True).stdout.decode())
+    """
+    libraries = [line.split()[0] for line in run_script(code).strip().splitlines()]
+    assert "libc.so.6" in libraries
+    assert not [name for name in libraries if name.startswith(("libcu", "libnv"))]

@@ -1,0 +1,206 @@
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import jaxcb
+from jaxcb import CallbackError, buffer_callback, native_callback
+
+from support import VMAP_METHODS, Type, assert_close, eager_and_jit, raises_in_call, random, run, xp
+
+pytestmark = pytest.mark.usefixtures("runtime")
+
+STREAM = 0x5000
+
+
+def copy(x, out):
+    xp().copyto(out, x)
+
+
+@eager_and_jit
+def test_cupy_arrays_over_xlas_buffers_with_no_synchronisation(mode, runtime, no_gpu):
+    seen = []
+
+    @buffer_callback
+    def f(x, out):
+        import cupy
+
+        assert type(x) is type(out) is cupy.ndarray
+        assert jaxcb.context() == type(jaxcb.context())("cuda", 0, STREAM, cupy)
+        seen.extend([x.data.ptr, out.data.ptr])
+        copy(x, out)
+
+    x, before = random((2, 3)), no_gpu.count_synchronizations()
+    y = run(mode(f), x)
+    assert_close(y, x)
+    assert seen == [x.unsafe_buffer_pointer(), y.unsafe_buffer_pointer()]
+    assert runtime.operations == [(0, STREAM)]
+    assert (runtime.synchronizations, no_gpu.count_synchronizations()) == (0, before)
+
+
+def test_each_device_has_its_own_stream_current_and_temporaries_use_it(runtime):
+    @buffer_callback
+    def through_a_temporary(x, out):
+        temporary = xp().empty_like(x)
+        assert x.device.id == temporary.device.id == jaxcb.context().device_id
+        copy(x, temporary), copy(temporary, out)
+
+    with jax.set_mesh(jax.make_mesh((4,), ("i",))):
+        x = jax.device_put(random(8), P("i"))
+        assert_close(jax.jit(jax.vmap(through_a_temporary))(x), x)
+    assert sorted(runtime.operations) == [(d, STREAM + d) for d in range(4) for _ in range(4)]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_threads_device_and_stream_are_restored(fails):
+    import cupy
+
+    f = buffer_callback(lambda x, out: 1 / 0 if fails else copy(x, out))
+    with cupy.cuda.Device(2):
+        if fails:
+            with raises_in_call(ZeroDivisionError, None):
+                run(f, random(2))
+        else:
+            run(f, random(2))
+        assert cupy.cuda.Device().id == 2
+    assert (cupy.cuda.Device().id, cupy.cuda.get_current_stream().ptr) == (0, 0)
+
+
+@pytest.mark.parametrize("method", VMAP_METHODS)
+def test_vmap_and_rules(method):
+    f = buffer_callback(copy, vmap_method=method)
+    f.def_jvp(lambda primals, tangents, out: copy(tangents.x, out))
+    f.def_vjp(lambda primals, cotangent: cotangent)
+    g = buffer_callback(copy, vmap_method=method)
+    g.def_transpose(copy)
+    x = random((2, 3))
+    assert_close(jax.vmap(f)(x), x)
+    for jacobian in (jax.jacfwd, jax.jacrev):
+        assert_close(jacobian(lambda x: g(f(x)))(x[0]), jnp.eye(3))
+
+
+def test_inplace_fortran_order_and_zero_out():
+    @buffer_callback(inplace="u", order="F", zero_out=True, result_shape_dtypes="u")
+    def f(u, out):
+        assert u.flags.f_contiguous
+        assert out.flags.f_contiguous
+        copy(u[:, 0], out[:, 1])
+        u[:, 0].fill(0)
+
+    u = random((50, 2))
+    expected = jnp.zeros_like(u).at[:, 1].set(u[:, 0]), u.at[:, 0].set(0)
+    assert_close(f(u), expected)
+
+
+def test_a_returned_result_is_copied_on_the_stream(runtime):
+    f = buffer_callback(lambda x: x[1], Type((3,), "f4"))
+    assert_close(f(random((2, 3))), random((2, 3))[1])
+    assert (runtime.operations, runtime.synchronizations) == ([(0, STREAM)], 0)
+    with raises_in_call(CallbackError, r"returned float32\[2\]"):
+        run(f, random((2, 2)))
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("dtype", ["bool", "i1", "u8", "f2", "bfloat16", "f8", "c16"])
+@pytest.mark.parametrize("shape", [(), (0, 2), (3,)])
+def test_dtypes_and_shapes(dtype, shape):
+    @buffer_callback
+    def f(x, out):
+        assert (x.dtype, x.shape) == (np.dtype(dtype), shape)
+        copy(x, out)
+
+    assert_close(f(jnp.ones(shape, dtype)), jnp.ones(shape, dtype))
+
+
+@pytest.mark.parametrize("keep", [lambda x: x, lambda x: x[1:], lambda x: x.data])
+def test_a_kept_array(keep):
+    kept = []
+    with raises_in_call(CallbackError, "kept a reference to x"):
+        run(buffer_callback(lambda x, out: kept.append(keep(x))), random(3))
+
+
+def test_a_stray_result():
+    with raises_in_call(CallbackError, "returned another array"):
+        run(buffer_callback(lambda x, out: xp().empty_like(x)), random(3))
+
+
+def test_a_traceback_holds_no_device_array():
+    def fail(x, out):
+        raise ArithmeticError
+
+    with raises_in_call(ArithmeticError, None) as caught:
+        run(buffer_callback(fail), random(3))
+    assert caught.traceback[-1].name == "fail"
+    assert not caught.traceback[-1].locals
+
+
+def test_debug_synchronises_and_finds_mistakes(no_gpu):
+    before = no_gpu.count_synchronizations()
+    with jaxcb.debug():
+        assert_close(run(buffer_callback(copy), random(3)), random(3))
+        assert no_gpu.count_synchronizations() > before
+        with raises_in_call(CallbackError, "only part of out: element 2"):
+            run(buffer_callback(lambda x, out: copy(x[:2], out[:2])), random(3))
+        with raises_in_call(CallbackError, "changed its read-only input x"):
+            run(buffer_callback(lambda x, out: x.fill(0)), random(3))
+
+
+def test_raw_buffers_and_the_stream_argument():
+    @buffer_callback(arrays="dlpack")
+    def f(x, out):
+        import cupy
+
+        assert (x.__dlpack_device__(), jaxcb.context().stream) == ((2, 0), STREAM)
+        assert x.__cuda_array_interface__["stream"] == STREAM
+        assert x.__cuda_array_interface__["data"] == (x.ptr, True)
+        for stream in (STREAM, -1):
+            assert "dltensor" in repr(x.__dlpack__(stream=stream))
+        for stream in (None, 1, 2, STREAM + 1):
+            with pytest.raises(BufferError, match="would race"):
+                x.__dlpack__(stream=stream)
+        with pytest.raises(BufferError, match="would race"):
+            cupy.from_dlpack(x)
+        with pytest.raises(BufferError, match="CUDA memory"):
+            np.asarray(x)
+
+    run(f, random(3))
+
+
+def test_def_platform_picks_the_cuda_function():
+    f = buffer_callback(np.negative)
+    f.def_platform("cuda")(copy)
+    assert_close(f(random(3)), random(3))
+
+
+def test_numpy_code_goes_through_the_host():
+    def f(x, out):
+        assert jaxcb.context().platform == "cpu"
+        np.negative(x, out=out)
+
+    program = jax.jit(buffer_callback(f, arrays="numpy"))
+    assert_close(program(random(3)), -random(3))
+    assert "xla_ffi_python_cpu_callback" in program.lower(random(3)).as_text()
+
+
+def test_native_functions_get_the_stream(no_gpu):
+    options = {"result_shape_dtypes": Type((), "i4"), "dtypes": (), "platform": "cuda"}
+    by_default = native_callback(no_gpu.stream_third, **options)
+    by_name = native_callback(
+        no_gpu.stream_first, arguments=lambda stream, out: (stream, out), **options
+    )
+    assert by_default() == by_name() == STREAM
+    with pytest.raises(ValueError, match="platform='cpu', but the program is compiled for cuda"):
+        native_callback(no_gpu.stream_third, dtypes="f4")(1.0)
+
+
+def test_lowering_fails_with_the_remedy(monkeypatch):
+    with pytest.raises(TypeError, match=r"x has dtype float8_e5m2, which cupy .*arrays='numpy'"):
+        buffer_callback(copy)(jnp.ones(2, "float8_e5m2"))
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(
+        ImportError, match=r"copy: .* extra cuda12 or cuda13, or pass arrays='numpy'"
+    ):
+        buffer_callback(copy)(1.0)

@@ -1,0 +1,117 @@
+"""What only a GPU can show."""
+
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+from jax.sharding import PartitionSpec as P
+
+import jaxcb
+from jaxcb import buffer_callback
+
+from support import assert_close, random, run, xp
+
+cupy = pytest.importorskip("cupy")
+pytestmark = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+
+SLOW_INCREMENT = r"""
+extern "C" __global__ void slow_increment(const float* x, float* out, long long cycles) {
+  for (long long start = clock64(); clock64() - start < cycles;) {}
+  out[threadIdx.x] = x[threadIdx.x] + 1;
+}
+"""
+
+
+@pytest.fixture
+def slow_increment():
+    """Writes its result only after about a quarter of a second."""
+    kernel = cupy.RawKernel(SLOW_INCREMENT, "slow_increment")
+    return buffer_callback(lambda x, out: kernel((1,), (x.size,), (x, out, np.int64(5e8))))
+
+
+def test_the_function_waits_for_a_long_kernel_before_it():
+    double = buffer_callback(lambda x, out: cupy.multiply(x, 2, out=out))
+
+    def slow(x):
+        return jax.lax.fori_loop(0, 20, lambda i, x: x @ x / len(x), x, unroll=True)
+
+    program = jax.jit(lambda x, scale: double(scale * slow(x)))
+    for scale in (1.0, 2.0, 3.0):
+        assert (program(jnp.ones((4096, 4096)), scale) == 2 * scale).all()
+
+
+def test_later_work_waits_for_a_long_kernel_in_the_function(slow_increment):
+    program = jax.jit(lambda x: 3 * slow_increment(2 * slow_increment(x)))
+    for seed in range(3):
+        x = random(32, seed=seed)
+        assert_close(program(x), 6 * x + 9)
+
+
+def test_the_call_returns_while_its_kernel_runs(slow_increment):
+    busy = []
+
+    @buffer_callback
+    def look(x):
+        busy.append(not cupy.cuda.get_current_stream().done)
+        return x
+
+    program = jax.jit(lambda x: look(slow_increment(x)))
+    run(program, random(32))
+    run(program, random(32))
+    assert busy[-1]
+
+
+def test_temporaries_under_memory_pressure(slow_increment):
+    @buffer_callback
+    def churn(x, out):
+        out[...] = x
+        for _ in range(8):
+            out += cupy.full(2**24, 1, "f4")[: x.size]
+
+    pool = cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    pool.set_limit(size=3 * 2**26)
+    try:
+        x = random(32)
+        result = jax.jit(lambda x: churn(churn(slow_increment(x))))(x)
+        # The default stream must not get a block that XLA's stream has yet to use.
+        for _ in range(20):
+            cupy.full(2**24, np.nan, "f4")
+            time.sleep(0.01)
+        assert_close(result, x + 17)
+    finally:
+        pool.set_limit(size=0)
+
+
+def test_scipy_on_the_cpu_and_cupyx_on_cuda():
+    import cupyx.scipy.special
+
+    erf = buffer_callback(scipy.special.erf)
+    erf.def_platform("cuda")(cupyx.scipy.special.erf)
+    for platform in ("cpu", "cuda"):
+        x = jax.device_put(random(5), jax.devices(platform)[0])
+        assert_close(erf(x), jax.scipy.special.erf(x))
+
+
+def test_cublas_and_cufft_run_on_the_stream():
+    f = buffer_callback(lambda x: xp().fft.fft(x @ x), jax.ShapeDtypeStruct((64, 64), "c8"))
+    x = random((64, 64))
+    assert_close(f(x), np.fft.fft(np.asarray(x) @ np.asarray(x)).astype("c8"), rtol=1e-4)
+
+
+@pytest.mark.two_gpus
+def test_two_devices_beside_a_collective():
+    @buffer_callback
+    def add_device(x):
+        assert x.device.id == cupy.cuda.Device().id == jaxcb.context().device_id
+        return x + cupy.full(x.shape, x.device.id, x.dtype)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("i",), devices=jax.devices()[:2])):
+        total = jax.shard_map(
+            lambda x: jax.lax.psum(add_device(x), "i"), in_specs=P("i"), out_specs=P()
+        )
+        for _ in range(20):
+            assert jax.jit(total)(jax.device_put(jnp.ones(2), P("i"))).tolist() == [3]
