@@ -8,7 +8,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
 from jaxcb import _compat, _core, functions
 from jaxcb.call import Function
@@ -21,9 +21,15 @@ from jaxcb.parameters import Selection
 from jaxcb.rules import Rule, RuleKind, Rules
 
 F = TypeVar("F", bound=Callable[..., Any])
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Wrapped = typing_extensions.TypeVar("Wrapped", covariant=True, default=Any)
+else:
+    Wrapped = TypeVar("Wrapped", covariant=True)
 
 
-class BufferCallback:
+class BufferCallback(Generic[Wrapped]):
     """A function that JAX can call on XLA's buffers. Call it like the function, without `out`.
 
     Made by `buffer_callback` and `native_callback`. The function itself is `__wrapped__`. Each
@@ -31,10 +37,10 @@ class BufferCallback:
     """
 
     __name__: str
-    __wrapped__: Any
+    __wrapped__: Wrapped
 
-    def __init__(self, declaration: Declaration, wrapped: Any) -> None:
-        functools.update_wrapper(self, wrapped, updated=())
+    def __init__(self, declaration: Declaration, wrapped: Wrapped) -> None:
+        functools.update_wrapper(self, wrapped, updated=())  # type: ignore[arg-type]
         self.__name__ = declaration.name
         self.__signature__ = declaration.parameters.public
         self._rules = Rules()
@@ -240,12 +246,12 @@ def nested_call_error(name: str, remedy: str) -> CallbackError:
 
 @overload
 def buffer_callback(
-    fn: Callable[..., Any], result_shape_dtypes: Any = None, **options: Unpack[Options]
-) -> BufferCallback: ...
+    fn: F, result_shape_dtypes: Any = None, **options: Unpack[Options]
+) -> BufferCallback[F]: ...
 @overload
 def buffer_callback(
     fn: None = None, result_shape_dtypes: Any = None, **options: Unpack[Options]
-) -> Callable[[Callable[..., Any]], BufferCallback]: ...
+) -> Callable[[F], BufferCallback[F]]: ...
 def buffer_callback(
     fn: Callable[..., Any] | None = None,
     result_shape_dtypes: Any = None,

@@ -21,8 +21,10 @@ from jaxcb.declaration import Declaration
 from jaxcb.invoke import invoke
 from jaxcb.nodes import Static
 
-#: Returns its results, and an empty array that is ready when they are.
-Program: TypeAlias = Callable[..., tuple[Any, Any]]
+#: Returns a pair of its results and an empty array that is ready when they are, or one small array.
+Program: TypeAlias = Callable[..., Any]
+
+_SMALL_SIZE = 4096
 
 _queued: collections.deque[tuple[Any, object]] = collections.deque()
 _queued_guard = threading.Lock()
@@ -64,19 +66,31 @@ def programs_of(function: Any) -> Programs:
 
 
 def _compile(name: str, function: Callable[..., Any]) -> Program:
-    def program(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        return function(*args, **kwargs), np.zeros(0, bool)
+    def program(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        # A second output is a third of the cost of a small call, which is usually done on return.
+        is_small = isinstance(result, jax.Array) and result.size <= _SMALL_SIZE
+        if is_small and jax.default_backend() == "cpu":
+            return result
+        return result, np.zeros(0, bool)
 
     program.__name__ = program.__qualname__ = name
     return jax.jit(program)
 
 
-def _keep_until(done: Any, owner: object) -> None:
+def _keep_while_queued(owner: object, outputs: Any) -> Any:
+    """Returns the results among a program's outputs."""
+    result, done = outputs if type(outputs) is tuple else (outputs, outputs)
+    is_queued = not done.is_ready()
+    if is_queued and done is result:
+        done = jax.device_put(result, may_alias=False)  # The caller may donate the result.
     with _queued_guard:
-        _queued.append((done, owner))
+        if is_queued:
+            _queued.append((done, owner))
         finished = []  # Released outside the lock, since a finaliser may call a callback.
         while _queued and _queued[0][0].is_ready():
             finished.append(_queued.popleft())
+    return result
 
 
 class EagerCalls:
@@ -92,9 +106,9 @@ class EagerCalls:
         """`owner` keeps the function alive."""
         try:
             if self._program is not None:
-                result, done = self._program(*args, **kwargs)
+                outputs = self._program(*args, **kwargs)
             else:
-                result, done = self._run_with_statics(args, kwargs)
+                outputs = self._run_with_statics(args, kwargs)
         except (TypeError, OverflowError):
             # If jit refused an argument, this says which, in the function's terms.
             try:
@@ -102,9 +116,9 @@ class EagerCalls:
             except TypeError as explained:
                 raise explained from None
             raise
-        if _queued or not done.is_ready():
-            _keep_until(done, owner)
-        return result
+        if type(outputs) is not tuple and outputs.is_ready() and not _queued:
+            return outputs
+        return _keep_while_queued(owner, outputs)
 
     def _run_with_statics(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         form = (len(args), *kwargs)
@@ -162,9 +176,7 @@ def _evaluate(*operands: jax.Array, operation: Operation, batch_rank: int) -> Se
         (weak, batch_rank), lambda: _compile(str(operation), apply), is_plain=is_plain
     )
     with _compat.compiling():
-        results, done = program(*operands)
-    _keep_until(done, operation)
-    return list(results)
+        return list(_keep_while_queued(operation, program(*operands)))
 
 
 primitive.callback_p.def_impl(_evaluate)

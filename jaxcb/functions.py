@@ -65,6 +65,10 @@ class PythonFunction:
         self.parameters = Parameters(signature or signature_of(function))
         #: CuPy's ufuncs take several outputs only by position.
         self.spreads_out = is_ufunc(function) and function.nout > 1  # type: ignore[attr-defined]
+        #: Whether it cannot tell an argument by keyword from one by position, as a wrapper can.
+        self.is_plain = (
+            isinstance(function, types.FunctionType) and signature is None and not vars(function)
+        )
         self._identity = identity(function)
 
     def get(self) -> Any:

@@ -115,6 +115,10 @@ def _python_target(
     positional, keywords = call.arrange(function.parameters)
     if function.spreads_out and "out" in keywords:
         positional += nodes.leaves(keywords.pop("out"))
+    if function.is_plain:
+        # Python matches keywords to parameters anew on each call.
+        bound = function.parameters.signature.bind(*positional, **keywords)
+        positional, keywords = list(bound.args), bound.kwargs
     is_one_array = returns.expected and isinstance(call.out, Output)
     return _core.PythonTarget(
         function=function.target,

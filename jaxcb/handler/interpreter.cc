@@ -13,20 +13,32 @@ std::atomic<int64_t> visitors{0};
 // A function that never returns must not keep the process from exiting.
 constexpr std::chrono::seconds kExitPatience{30};
 
+PyThreadState* running_thread() {
+#if PY_VERSION_HEX >= 0x030D0000
+  return PyThreadState_GetUnchecked();
+#else
+  return _PyThreadState_UncheckedGet();
+#endif
+}
+
 }  // namespace
 
 Interpreter::Interpreter() noexcept {
   ++visitors;
   entered_ = !closed;
   if (!entered_) return;
-  bool has_thread_state = PyGILState_GetThisThreadState() != nullptr;
-  state_ = PyGILState_Ensure();
-  // One unmatched Ensure keeps the thread's state, and so its threading.local, between calls.
-  if (!has_thread_state) PyGILState_Ensure();
+  PyThreadState* thread = PyGILState_GetThisThreadState();
+  took_gil_ = !thread || thread != running_thread();
+  if (!thread) {
+    // Left unmatched, this keeps the thread's state, and so its threading.local, between calls.
+    PyGILState_Ensure();
+  } else if (took_gil_) {
+    PyEval_RestoreThread(thread);
+  }
 }
 
 Interpreter::~Interpreter() {
-  if (entered_) PyGILState_Release(state_);
+  if (took_gil_) PyEval_SaveThread();
   --visitors;
 }
 

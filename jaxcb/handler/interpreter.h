@@ -22,7 +22,7 @@ class Interpreter {
 
  private:
   bool entered_;
-  PyGILState_STATE state_ = PyGILState_UNLOCKED;
+  bool took_gil_ = false;
 };
 
 }  // namespace jaxcb

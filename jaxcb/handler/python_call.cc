@@ -12,6 +12,17 @@ nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
+/// A tuple with no items set. It skips a named tuple's __new__, which is written in Python.
+nb::object new_tuple(nb::handle tuple_type, Py_ssize_t size) {
+  auto* type = reinterpret_cast<PyTypeObject*>(tuple_type.ptr());
+  if (type == &PyTuple_Type) return checked(PyTuple_New(size));
+  nb::object tuple = checked(type->tp_alloc(type, size));
+#if PY_VERSION_HEX >= 0x030E0000
+  reinterpret_cast<PyTupleObject*>(tuple.ptr())->ob_hash = -1;  // Not yet computed.
+#endif
+  return tuple;
+}
+
 /// The owned arguments of a vectorcall, on the stack unless there are many.
 class ArgumentStack {
  public:
@@ -107,18 +118,15 @@ nb::object PythonCall::build(const Recipe& recipe) const {
   if (recipe.kind == Recipe::Kind::kPort) return views_->arrays[recipe.port];
   if (recipe.kind == Recipe::Kind::kConstant) return recipe.object;
 
-  nb::object items = checked(PyTuple_New(static_cast<Py_ssize_t>(recipe.children.size())));
+  bool is_tree = recipe.kind == Recipe::Kind::kTree;
+  nb::object items = new_tuple(is_tree ? nb::handle(&PyTuple_Type) : nb::handle(recipe.object),
+                               static_cast<Py_ssize_t>(recipe.children.size()));
   Py_ssize_t index = 0;
   for (const Recipe& child : recipe.children) {
     PyObject* item = build(child).release().ptr();
     PyTuple_SET_ITEM(items.ptr(), index++, item);
   }
-  if (recipe.kind == Recipe::Kind::kTree) return recipe.object(items);
-
-  auto* type = reinterpret_cast<PyTypeObject*>(recipe.object.ptr());
-  if (type == &PyTuple_Type) return items;
-  // This skips a named tuple's __new__, which is written in Python.
-  return checked(PyTuple_Type.tp_new(type, checked(PyTuple_Pack(1, items.ptr())).ptr(), nullptr));
+  return is_tree ? recipe.object(items) : items;
 }
 
 nb::object PythonCall::invoke() const {

@@ -142,7 +142,7 @@ def test_debug_reports_a_jax_call_and_does_not_hang():
     code = """
         from jax.sharding import PartitionSpec as P
         jax.config.update("jax_num_cpu_devices", 2)
-        mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+        mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "i")
         double, held = jax.jit(lambda x: 2 * x), jnp.ones(2)
         double(held), double(held)
         for function in (lambda x: np.asarray(jnp.sin(x)), lambda x: np.asarray(double(held))):

@@ -29,6 +29,8 @@ SLOW_INPUT = """
         "jax.jit(jaxcb.buffer_callback(fn))(x)",
         "jax.vmap(jaxcb.buffer_callback(fn))(x)",
         "jaxcb.pure_callback(fn, x, x)",
+        "jaxcb.buffer_callback(fn)(x[0])",
+        "jax.jit(lambda y: y + 0, donate_argnums=0)(jaxcb.buffer_callback(fn)(x[0]))",
     ],
 )
 def test_dropping_the_function_while_work_is_queued(call):
