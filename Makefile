@@ -1,0 +1,88 @@
+# Each target makes the environment that it needs, in .venv-*, and installs jaxcb into it.
+
+PYTHON ?= python3
+# The newest JAX needs Python 3.12 or later.
+NEWEST_PYTHON ?= $(shell tools/find-python 3.12)
+# A requirement for `make test`, such as jax==0.10.2.
+JAX ?= jax
+PYTEST_FLAGS ?=
+BENCH_FLAGS ?=
+
+SOURCES := pyproject.toml CMakeLists.txt $(shell find jaxcb -type f ! -name '*.pyc' ! -name '*.so')
+CXX_SOURCES := $(shell find jaxcb tests -name '*.cc' -o -name '*.h')
+PYTEST := pytest -q -n auto --maxprocesses 4 $(PYTEST_FLAGS)
+PIP_INSTALL := -m pip install --quiet --no-compile
+
+.PHONY: demo test test-newest test-cuda test-gpu test-docs test-package sanitize lint bench \
+	docs notebooks clean
+.SECONDARY:
+.DELETE_ON_ERROR:
+
+demo: .venv-demo/jaxcb
+	.venv-demo/bin/python examples/demo.py
+
+test: .venv-test/jaxcb
+	.venv-test/bin/$(PYTEST)
+
+test-newest: .venv-newest/jaxcb
+	.venv-newest/bin/$(PYTEST)
+
+# The parts of the CUDA path that run without a GPU, then the suite through the host route.
+test-cuda: .venv-test-cuda/jaxcb .venv-test/jaxcb
+	JAX_PLATFORMS=cpu .venv-test-cuda/bin/$(PYTEST) tests/cuda
+	JAX_PLATFORMS=cpu .venv-test/bin/$(PYTEST) --platform via-host
+
+test-gpu:
+	PYTHON=$(PYTHON) tools/test-gpu $(PYTEST_FLAGS)
+
+test-docs: .venv-docs/jaxcb docs
+	.venv-docs/bin/$(PYTEST) tests/docs
+
+test-package:
+	tools/test-package $(NEWEST_PYTHON)
+
+sanitize: .venv-test/dependencies
+	tools/sanitize .venv-test $(PYTEST_FLAGS)
+
+lint: .venv-lint/dependencies
+	.venv-lint/bin/ruff check .
+	.venv-lint/bin/ruff format --check .
+	.venv-lint/bin/clang-format --dry-run --Werror $(CXX_SOURCES)
+	.venv-lint/bin/mypy
+
+bench: .venv-docs/jaxcb
+	.venv-docs/bin/python benchmarks/run.py $(BENCH_FLAGS)
+
+docs: .venv-docs/dependencies
+	.venv-docs/bin/mkdocs build --strict --quiet
+
+# Saves the new outputs in the notebooks.
+notebooks: .venv-docs/jaxcb
+	PATH="$(CURDIR)/.venv-docs/bin:$$PATH" jupyter nbconvert --to notebook --execute --inplace \
+		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
+
+clean:
+	rm -rf .venv-* build dist site
+
+PYTHON_OF = $(if $(filter newest,$*),$(NEWEST_PYTHON),$(PYTHON))
+REQUIREMENTS_OF = $(if $(filter newest,$*),--group test jax,--group $* "$(JAX)")
+
+# pip reads dependency groups from version 25.1 on.
+.venv-%/dependencies: pyproject.toml
+	$(PYTHON_OF) -m venv --clear $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) "pip>=25.1"
+	$(@D)/bin/python $(PIP_INSTALL) $(REQUIREMENTS_OF)
+	touch $@
+
+# Environments with the same Python share one build.
+build/wheel-%: $(SOURCES)
+	rm -rf $@ && $(PYTHON_OF) -m venv $@/builder
+	$@/builder/bin/python -m pip wheel --quiet --no-deps --wheel-dir $@ . || (rm -rf $@ && false)
+
+INSTALL_WHEEL = $(@D)/bin/python $(PIP_INSTALL) --no-deps --force-reinstall $</*.whl && touch $@
+
+.venv-newest/jaxcb: build/wheel-newest .venv-newest/dependencies
+	$(INSTALL_WHEEL)
+
+.venv-%/jaxcb: build/wheel-default .venv-%/dependencies
+	$(INSTALL_WHEEL)
