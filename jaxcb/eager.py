@@ -70,7 +70,7 @@ def _compile(name: str, function: Callable[..., Any]) -> Program:
         result = function(*args, **kwargs)
         # A second output is a third of the cost of a small call, which is usually done on return.
         is_small = isinstance(result, jax.Array) and result.size <= _SMALL_SIZE
-        if is_small and jax.default_backend() == "cpu":
+        if is_small and not arguments.is_key(result) and jax.default_backend() == "cpu":
             return result
         return result, np.zeros(0, bool)
 
