@@ -55,7 +55,7 @@ def pytest_make_collect_report(collector):
 
 
 def _without_skips(config, report):
-    if report.skipped and config.option.no_skips:
+    if report.skipped and config.option.no_skips and not hasattr(report, "wasxfail"):
         report.outcome, report.longrepr = "failed", str(report.longrepr)
     return report
 

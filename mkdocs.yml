@@ -1,0 +1,41 @@
+site_name: jaxcb
+theme:
+  name: material
+  font: false
+  features: [content.code.copy]
+nav:
+  - Install: index.md
+  - Declaring a callback: declaring.md
+  - Batching and sharding: batching.md
+  - Derivatives: derivatives.md
+  - Errors and checks: errors.md
+  - GPUs: gpus.md
+  - Native functions: native.md
+  - Sharp bits: sharp-bits.md
+  - Moving to jaxcb: moving.md
+  - Benchmarks: benchmarks.md
+  - Architecture: architecture.md
+  - Reference: reference.md
+validation:
+  anchors: warn
+  omitted_files: warn
+  unrecognized_links: warn
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            allow_inspection: false
+            docstring_options:
+              warn_unknown_params: false
+            filters: ["!^_", "^__dlpack"]
+            members_order: source
+            show_overloads: false
+            show_root_heading: true
+            show_source: false
