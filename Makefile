@@ -28,9 +28,14 @@ test-newest: .venv-newest/jaxcb
 	.venv-newest/bin/$(PYTEST)
 
 # The parts of the CUDA path that run without a GPU, then the suite through the host route.
-test-cuda: .venv-test-cuda/jaxcb .venv-test/jaxcb
-	JAX_PLATFORMS=cpu .venv-test-cuda/bin/$(PYTEST) tests/cuda
-	JAX_PLATFORMS=cpu .venv-test/bin/$(PYTEST) --platform via-host
+test-cuda: export JAX_PLATFORMS = cpu
+test-cuda: .venv-test-cuda/jaxcb .venv-test/jaxcb build/cupy13
+	.venv-test-cuda/bin/$(PYTEST) tests/cuda
+	PYTHONPATH=$(CURDIR)/build/cupy13 .venv-test-cuda/bin/$(PYTEST) tests/cuda/test_entry_point.py
+	.venv-test/bin/$(PYTEST) --platform via-host
+
+build/cupy13: | .venv-test-cuda/dependencies
+	.venv-test-cuda/bin/python $(PIP_INSTALL) --no-deps --target $@ "cupy-cuda13x<14" fastrlock
 
 test-gpu:
 	PYTHON=$(PYTHON) tools/test-gpu $(PYTEST_FLAGS)

@@ -1,3 +1,4 @@
+import importlib
 import sys
 
 import jax
@@ -112,7 +113,11 @@ def test_dtypes_and_shapes(dtype, shape):
         assert (x.dtype, x.shape) == (np.dtype(dtype), shape)
         copy(x, out)
 
-    assert_close(f(jnp.ones(shape, dtype)), jnp.ones(shape, dtype))
+    if dtype == "bfloat16" and importlib.import_module("cupy").__version__.startswith("13."):
+        with pytest.raises(TypeError, match=r"which cupy 13\..* cannot hold"):
+            f(jnp.ones(shape, dtype))
+    else:
+        assert_close(f(jnp.ones(shape, dtype)), jnp.ones(shape, dtype))
 
 
 @pytest.mark.parametrize("keep", [lambda x: x, lambda x: x[1:], lambda x: x.data])
