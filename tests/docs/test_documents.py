@@ -1,0 +1,51 @@
+"""Runs the code in the README, the manual and the notebooks."""
+
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+
+from support import run_script
+
+ROOT = pathlib.Path(__file__).parents[2]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if code_of(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page):
+    run_script(code_of(page), preamble="", JAX_PLATFORMS="cpu")
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebook(path):
+    nbformat = pytest.importorskip("nbformat")
+    client = pytest.importorskip("nbclient").NotebookClient
+
+    notebook = nbformat.read(path, as_version=4)
+    saved = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("image/png" in output.get("data", ()) for output in saved), "Run `make notebooks`."
+    client(notebook, resources={"metadata": {"path": path.parent}}).execute()
+
+
+def test_type_checkers_see_the_options_and_the_wrapped_function(tmp_path):
+    pytest.importorskip("mypy")
+    (tmp_path / "user.py").write_text(
+        "import jaxcb\n"
+        "@jaxcb.buffer_callback(vmap_method='parallel')\n"
+        "def f(x: int, out: str) -> None: ...\n"
+        "bare: jaxcb.BufferCallback = f\n"
+        "f.__wrapped__(1, out=2)\n"
+        "jaxcb.buffer_callback(vmap_method='paralel')\n"
+    )
+    command = [sys.executable, "-m", "mypy", "--strict", "user.py"]
+    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert re.findall(r"user.py:(\d+): error", report) == ["5", "6"], report
