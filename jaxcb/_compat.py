@@ -35,6 +35,12 @@ def compiling() -> Iterator[None]:
         yield
 
 
+def jit_as_primitive(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `debug_nans` blame the function. Looking inside it for the cause would never end."""
+    function._apply_primitive = True  # type: ignore[attr-defined]
+    return jax.jit(function)
+
+
 def hold_weakly(parameter_type: type) -> None:
     """Keeps JAX's cache of abstract evaluations from holding on to primitive parameters."""
     util.weakref_cache_key_types.add(parameter_type)

@@ -75,7 +75,7 @@ def _compile(name: str, function: Callable[..., Any]) -> Program:
         return result, np.zeros(0, bool)
 
     program.__name__ = program.__qualname__ = name
-    return jax.jit(program)
+    return _compat.jit_as_primitive(program)
 
 
 def _keep_while_queued(owner: object, outputs: Any) -> Any:

@@ -34,6 +34,20 @@ def test_only_that_computation_fails(mode):
         assert f(1.0) == 1
 
 
+@eager_and_jit
+@pytest.mark.parametrize("transform", [lambda f: f, jax.vmap], ids=["plain", "vmap"])
+@pytest.mark.parametrize(("flag", "bad"), [(jax.debug_nans, "nan"), (jax.debug_infs, "inf")])
+def test_jax_blames_the_function_for_an_invalid_value(mode, transform, flag, bad):
+    @buffer_callback
+    def spoil(x, out):
+        out[...] = float(bad)
+
+    with flag(True):
+        for _ in range(2):
+            with pytest.raises(FloatingPointError, match=rf"\({bad}\) encountered in spoil"):
+                run(mode(transform(spoil)), jnp.ones(2))
+
+
 def test_the_error_names_the_element():
     with pytest.raises(JAX_ERRORS, match=r"batch element \(1, 2\)"):
         run(jax.vmap(jax.vmap(fragile)), jnp.ones((2, 3)).at[1, 2].set(-1))
