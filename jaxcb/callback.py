@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 import inspect
@@ -66,13 +65,17 @@ class BufferCallback(Generic[Wrapped]):
         first = self._declaration.parameters.labels(0)[0]
         if first not in self._declaration.static:
             if self._as_method is None:
-                method = copy.copy(self)
+                method = object.__new__(type(self))
+                vars(method).update(vars(self))
                 static = (first, *self._declaration.static)
                 method._declare(dataclasses.replace(self._declaration, static=static))
                 self._as_method = method
             method = self._as_method
         # A bound method forwards every attribute, so it serves as the callback.
         return types.MethodType(method, instance)  # type: ignore[return-value]
+
+    def __reduce__(self) -> str:
+        return functions.global_name(self)
 
     def __repr__(self) -> str:
         return f"<BufferCallback {self.__name__}{self.__signature__}>"

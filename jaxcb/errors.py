@@ -47,6 +47,12 @@ _READ_ONLY_HINT = (
     "jaxcb: the inputs of {name} are read-only. To change one, declare it in inplace=; for code "
     "that only demands a writable buffer, pass it a .copy() or declare it in inplace= too."
 )
+_BROADCAST = re.compile(r"could not broadcast|non-broadcastable output|element with a sequence")
+_BROADCAST_HINT = (
+    "jaxcb: each cotangent of {name} has the shape of its own argument. If the function broadcasts "
+    "its arguments, sum over those axes in the rule. For an elementwise function, jaxcb sums if "
+    "you declare vmap_method='expand_dims' and a signature, such as signature='(),()->()'."
+)
 
 _TAG = re.compile(r"\[jaxcb error (\d+-\d+)\]")
 _serials = itertools.count(1)
@@ -91,11 +97,16 @@ def _explained(name: str, error: BaseException) -> BaseException:
         explained.__cause__ = error
         return explained
     if isinstance(error, ValueError | TypeError | BufferError):
-        hint = _READ_ONLY_HINT.format(name=name)
-        is_refusal = any(isinstance(text, str) and _READ_ONLY.search(text) for text in error.args)
-        if is_refusal and hint not in getattr(error, "__notes__", ()):
-            error.add_note(hint)
+        _add_hint(error, _READ_ONLY, _READ_ONLY_HINT.format(name=name))
+        if name.endswith((".def_vjp", ".def_transpose")):
+            _add_hint(error, _BROADCAST, _BROADCAST_HINT.format(name=name))
     return error
+
+
+def _add_hint(error: BaseException, symptom: re.Pattern[str], hint: str) -> None:
+    applies = any(isinstance(text, str) and symptom.search(text) for text in error.args)
+    if applies and hint not in getattr(error, "__notes__", ()):
+        error.add_note(hint)
 
 
 class original_errors(ContextDecorator):

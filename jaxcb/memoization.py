@@ -41,6 +41,9 @@ class Memoized(Generic[R]):
             return self
         return types.MethodType(self, instance)  # type: ignore[return-value]
 
+    def __reduce__(self) -> str:
+        return functions.global_name(self)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> R:
         leaves, treedef = jax.tree.flatten((args, kwargs))
         leaves = [self._on_host(leaf) for leaf in leaves]

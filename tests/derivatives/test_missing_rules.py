@@ -5,7 +5,7 @@ import pytest
 from jaxcb import CallbackError, buffer_callback
 
 from cases import sine_with_rules
-from support import eager_and_jit, raises_in_call, random, run
+from support import assert_close, eager_and_jit, raises_in_call, random, run
 
 
 @pytest.fixture
@@ -116,3 +116,15 @@ def test_a_jax_jvp_that_returns_the_primal_too():
     f.def_jax_jvp(lambda p, t: (f(p.x), 2 * t.x))
     with pytest.raises(TypeError, match="not the primal result too"):
         jax.grad(f)(1.0)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_rule_that_does_not_sum_over_broadcast_axes(shape):
+    def gradient(f):
+        return run(jax.grad(lambda x, y: f(x, y).sum(), (0, 1)), random(3), random(shape))
+
+    with raises_in_call(ValueError, r"sine.def_vjp has the shape.*signature='\(\),\(\)->\(\)'"):
+        gradient(sine_with_rules())
+    remedied = sine_with_rules(signature="(),()->()", vmap_method="expand_dims")
+    assert_close(gradient(remedied), gradient(lambda x, y: jnp.sin(x) * y))
