@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxcb import dtypes, nodes
 from jaxcb.call import Call
@@ -69,6 +70,11 @@ class Returns:
                 f"{self._name} returned None for {port.name}. Return the value, or take a "
                 "parameter `out` and write into it. If there is no result, declare "
                 "result_shape_dtypes=()."
+            )
+        if isinstance(part, np.ma.MaskedArray) and np.any(part.mask):
+            raise CallbackError(
+                f"{self._name} returned an array with masked elements for {port.name}, and JAX has "
+                "no masks. Say what they stand for, with .filled(np.nan) for example."
             )
         source = self._library.as_array(part)
         dtype = self._library.dtype_of(source)

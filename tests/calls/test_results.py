@@ -70,6 +70,14 @@ def test_a_returned_result_must_match(function, message):
         run(buffer_callback(function), random(2))
 
 
+@pytest.mark.parametrize("x", [-1.0, np.float32([1, -1])], ids=["scalar", "array"])
+def test_a_mask_is_not_dropped(x):
+    log = buffer_callback(lambda x: np.ma.log(x), arrays="numpy")
+    assert_close(log(abs(x)), jnp.log(np.float32(abs(x))))
+    with raises_in_call(CallbackError, r"masked elements for out.*\.filled"):
+        run(log, x)
+
+
 def test_returning_the_buffers_is_fine():
     x = random(4)
     assert_close(buffer_callback(lambda x, out: np.negative(x, out=out))(x), -x)
