@@ -162,6 +162,7 @@ def _parts(node: Tree | Group, value: Any) -> Sequence[Any]:
     parts: Sequence[Any]
     if isinstance(node, Group):
         if isinstance(value, tuple | list):
+            _check_order(getattr(value, "_fields", ()), node.names or ())
             parts = [value] if count == 1 != len(value) else value
         else:
             is_bare = count == 1 or len(leaves(node)) == 1
@@ -173,9 +174,29 @@ def _parts(node: Tree | Group, value: Any) -> Sequence[Any]:
             root = node.treedef.node_data()[0]
             if isinstance(value, dict) or not issubclass(root, tuple | list):
                 raise
+            _check_order(_leaf_names(value), _leaf_names(node.treedef.unflatten(range(count))))
             parts = jax.tree.leaves(value)
     if not isinstance(parts, tuple | list):
         raise ValueError(f"expected a tuple of {count}, got {type(parts).__name__}")
     if len(parts) != count:
         raise ValueError(f"expected {count} values, got {len(parts)}")
     return parts
+
+
+def _leaf_names(value: Any) -> list[str]:
+    """The fields and keys on the way to each leaf; empty for a leaf that only has a position."""
+    return [
+        jax.tree_util.keystr(
+            tuple(key for key in path if not isinstance(key, jax.tree_util.SequenceKey)),
+            simple=True,
+            separator=".",
+        )
+        for path, _ in jax.tree.leaves_with_path(value)
+    ]
+
+
+def _check_order(found: Sequence[str], declared: Sequence[str]) -> None:
+    """Values are paired by position, which must not contradict their names."""
+    for name, expected in zip(found, declared, strict=False):
+        if name and name != expected and name in declared:
+            raise ValueError(f"{name} is in the place of {expected or 'another value'}")

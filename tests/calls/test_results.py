@@ -1,3 +1,5 @@
+from collections import namedtuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -76,6 +78,29 @@ def test_a_mask_is_not_dropped(x):
     assert_close(log(abs(x)), jnp.log(np.float32(abs(x))))
     with raises_in_call(CallbackError, r"masked elements for out.*\.filled"):
         run(log, x)
+
+
+Declared = namedtuple("Declared", "low high")
+
+
+@pytest.mark.parametrize("fields", ["low high", "first second"])
+def test_another_named_tuple_is_taken_by_position(fields):
+    f = buffer_callback(lambda x: namedtuple("Other", fields)(x, 2 * x), lambda x: Declared(x, x))
+    assert f(1.0) == Declared(low=1, high=2)
+
+
+@pytest.mark.parametrize("other", [namedtuple("Other", "high low"), lambda **fields: [fields]])
+def test_values_are_not_swapped_against_their_names(other):
+    f = buffer_callback(lambda x: other(low=x, high=2 * x), lambda x: Declared(x, x))
+    with raises_in_call(CallbackError, "high is in the place of low"):
+        run(f, 1.0)
+
+
+def test_cotangents_are_not_swapped_against_their_names():
+    f = buffer_callback(lambda low, high: low + 2 * high)
+    f.def_vjp(lambda primals, ct: namedtuple("Other", "high low")(2 * ct, ct))
+    with raises_in_call(CallbackError, "high is in the place of low"):
+        run(jax.grad(f), 1.0, 1.0)
 
 
 def test_returning_the_buffers_is_fine():
