@@ -137,6 +137,13 @@ def _describe(
                 f"{name}: {operands[index].name} is updated in place twice, through inplace or "
                 "input_output_aliases. Keep one."
             )
+        if _compat.is_ref(ref := leaves[index].given):
+            for other in writable:
+                if leaves[other].given is ref:
+                    raise ValueError(
+                        f"{name}: {operands[other].name} and {operands[index].name} are the same "
+                        "Ref, so one update would be lost. Pass two Refs, or name one in inplace=."
+                    )
         writable[index] = Output(len(ports))
         ports.append(dataclasses.replace(operands[index], donor=index))
         return writable[index]

@@ -150,3 +150,10 @@ def test_inputs_and_results_are_xlas_own_buffers():
     x = random(10_000)
     y = run(f, x)
     assert seen == [x.unsafe_buffer_pointer(), y.unsafe_buffer_pointer()]
+
+
+def test_one_ref_cannot_take_two_updates():
+    both = buffer_callback(lambda u, v: None, inplace=("u", "v"))
+    ref = jax.new_ref(jnp.ones(2))
+    with pytest.raises(ValueError, match="u and v are the same Ref"):
+        jax.jit(lambda: both(ref, ref))()
