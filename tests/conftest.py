@@ -5,15 +5,12 @@ import os
 # Several test processes share a GPU, and CuPy needs some of it too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-import hypothesis
 import jax
 import pytest
 
 from jaxcb.device import via_host
 
 jax.config.update("jax_num_cpu_devices", 4)
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):

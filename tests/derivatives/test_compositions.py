@@ -109,7 +109,7 @@ def test_derivatives_of_a_vjp_function(name, derivative):
     assert_close(of(CASES[name].make()), of(CASES[name].reference))
 
 
-@settings(max_examples=60)
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(st.data())
 def test_random_stacks(data):
     case = CASES[data.draw(st.sampled_from(list(CASES)))]
