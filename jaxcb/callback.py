@@ -65,7 +65,7 @@ class BufferCallback(Generic[Wrapped]):
         first = self._declaration.parameters.labels(0)[0]
         if first not in self._declaration.static:
             if self._as_method is None:
-                method = object.__new__(type(self))
+                method = object.__new__(type(self))  # copy.copy would go by name.
                 vars(method).update(vars(self))
                 static = (first, *self._declaration.static)
                 method._declare(dataclasses.replace(self._declaration, static=static))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -168,19 +169,24 @@ def _parts(node: Tree | Group, value: Any) -> Sequence[Any]:
             is_bare = count == 1 or len(leaves(node)) == 1
             parts = [value] * count if is_bare else value
     else:
-        try:
-            return list(node.treedef.flatten_up_to(value))
-        except ValueError:
-            root = node.treedef.node_data()[0]
-            if isinstance(value, dict) or not issubclass(root, tuple | list):
-                raise
-            _check_order(_leaf_names(value), _leaf_names(node.treedef.unflatten(range(count))))
-            parts = jax.tree.leaves(value)
+        parts = _tree_parts(node.treedef, value)
     if not isinstance(parts, tuple | list):
         raise ValueError(f"expected a tuple of {count}, got {type(parts).__name__}")
     if len(parts) != count:
         raise ValueError(f"expected {count} values, got {len(parts)}")
     return parts
+
+
+def _tree_parts(treedef: Any, value: Any) -> list[Any]:
+    root = treedef.node_data()[0]
+    if isinstance(value, dict) or not issubclass(root, tuple | list):
+        return list(treedef.flatten_up_to(value))
+    # Another type is sure to fail, and JAX's error prints the arrays, which is slow.
+    if type(value) is root:
+        with contextlib.suppress(ValueError):
+            return list(treedef.flatten_up_to(value))
+    _check_order(_leaf_names(value), _leaf_names(treedef.unflatten(range(treedef.num_leaves))))
+    return jax.tree.leaves(value)
 
 
 def _leaf_names(value: Any) -> list[str]:

@@ -89,6 +89,23 @@ def test_another_named_tuple_is_taken_by_position(fields):
     assert f(1.0) == Declared(low=1, high=2)
 
 
+@pytest.mark.parametrize("container", [list, Declared._make])
+def test_another_container_is_taken_without_printing_its_arrays(container):
+    printed = []
+
+    class Watched(np.ndarray):
+        def __repr__(self):
+            printed.append(self.shape)
+            return "Watched"
+
+    def pair(x):
+        return container([(2 * x).view(Watched), (3 * x).view(Watched)])
+
+    x = random(2)
+    assert_close(buffer_callback(pair, (x, x), arrays="numpy")(x), (2 * x, 3 * x))
+    assert not printed
+
+
 @pytest.mark.parametrize("other", [namedtuple("Other", "high low"), lambda **fields: [fields]])
 def test_values_are_not_swapped_against_their_names(other):
     f = buffer_callback(lambda x: other(low=x, high=2 * x), lambda x: Declared(x, x))
