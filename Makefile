@@ -41,7 +41,7 @@ test-newest: .venv-newest/jaxcb
 # do nothing, and through the host route.
 test-cuda: export JAX_PLATFORMS = cpu
 test-cuda: .venv-test-cuda/jaxcb .venv-compiler/jaxcb .venv-test/jaxcb build/cupy13
-	.venv-test-cuda/bin/$(PYTEST) tests/cuda
+	.venv-test-cuda/bin/$(PYTEST) tests/cuda tests/pytorch
 	PYTHONPATH=$(CURDIR)/build/cupy13 .venv-test-cuda/bin/$(PYTEST) tests/cuda/test_entry_point.py
 	.venv-compiler/bin/$(PYTEST) tests/cuda/test_compiler.py
 	.venv-test-cuda/bin/$(PYTEST) --platform no-kernels $(BEHAVIOUR)

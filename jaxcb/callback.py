@@ -55,7 +55,7 @@ class BufferCallback(Transformable, Generic[Wrapped]):
         """Calls the function, and returns its result as JAX arrays."""
         if _core.current_call():
             check_nested(
-                self.__name__, f"{self.__name__}.__wrapped__", self._declaration.kernel.locks
+                self.__name__, f"{self.__name__}.__wrapped__", self._declaration.callee.locks
             )
         if _compat.is_eager():
             return self._eager.run(self, args, kwargs)

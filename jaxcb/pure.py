@@ -11,7 +11,7 @@ from jaxcb import _core
 from jaxcb._base import _compat
 from jaxcb._model import functions
 from jaxcb._model.functions import PythonFunction
-from jaxcb._model.operation import Kernel
+from jaxcb._model.operation import Callee
 from jaxcb._model.parameters import ANY_ARGUMENTS, Parameters
 from jaxcb._primitive import programs
 from jaxcb._tracing import eager
@@ -19,6 +19,8 @@ from jaxcb._tracing.declaration import Declaration, FixedResult, has_type, one_o
 from jaxcb._tracing.trace import trace_call
 from jaxcb.callback import check_nested
 
+#: Code that was written for JAX's callback may keep its inputs. Below this size, it gets copies.
+_SMALL_INPUT = 2**20
 _VMAP_METHODS = (
     "sequential",
     "sequential_unrolled",
@@ -89,7 +91,7 @@ def _declare(
     function = PythonFunction(callback)
     if function.parameters.takes_out and not _wants_buffers(function.parameters, count, keywords):
         function = PythonFunction(callback, ANY_ARGUMENTS)
-    kernel = Kernel(
+    callee = Callee(
         name=name,
         function=function,
         arrays="auto" if function.parameters.takes_out else "numpy",
@@ -98,9 +100,10 @@ def _declare(
         zero_out=False,
         locks=(),
         sharding=sharding,
-        is_lenient=not function.parameters.takes_out,
+        copies_inputs_below=0 if function.parameters.takes_out else _SMALL_INPUT,
+        returns_loosely=not function.parameters.takes_out,
     )
-    return Declaration(kernel, function.parameters, FixedResult(structs))
+    return Declaration(callee, function.parameters, FixedResult(structs))
 
 
 def _wants_buffers(parameters: Parameters, count: int, keywords: list[str]) -> bool:

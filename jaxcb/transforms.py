@@ -17,7 +17,7 @@ from jaxcb._base.portable import Portable
 from jaxcb._model.functions import PythonFunction
 from jaxcb._model.operation import Code
 from jaxcb._model.parameters import Selection
-from jaxcb._tracing import borrowing
+from jaxcb._tracing import callback_as_code
 from jaxcb._tracing.declaration import Declaration, one_of, require_callable
 from jaxcb._tracing.origin import Rules
 
@@ -43,13 +43,13 @@ class Transformable(Portable):
         one_of(self.__name__, "platform", platform, ("cpu", "cuda", "rocm", "tpu"))
 
         def define(function: F) -> F:
-            by_platform = dict(self._declaration.kernel.platform_functions)
+            by_platform = dict(self._declaration.callee.platform_functions)
             name = f"{self.__name__}.def_platform"
             by_platform[platform], callback = _code_of(name, function)
             if callback is not None:
-                borrowing.check_can_serve(name, callback, self._declaration)
+                callback_as_code.check_can_serve(name, callback, self._declaration)
             self._declare(
-                self._declaration.with_kernel(platform_functions=tuple(by_platform.items()))
+                self._declaration.with_callee(platform_functions=tuple(by_platform.items()))
             )
             self._changed_by("def_platform", {"platform": platform}, function)
             return function
@@ -259,8 +259,8 @@ def _code_of(owner: str, function: Any) -> tuple[Code, Declaration | None]:
     """What runs for a function, and its declaration if it is a callback that is not bound."""
     if isinstance(function, Transformable):
         declaration = function._declaration
-        return borrowing.code_of(declaration, declaration.kernel.function), declaration
+        return callback_as_code.code_of(declaration, declaration.callee.function), declaration
     if isinstance(function, types.MethodType) and isinstance(function.__func__, Transformable):
         method = PythonFunction(types.MethodType(function.__func__.__wrapped__, function.__self__))
-        return borrowing.code_of(function.__func__._declaration, method), None
+        return callback_as_code.code_of(function.__func__._declaration, method), None
     return Code(PythonFunction(require_callable(owner, function))), None

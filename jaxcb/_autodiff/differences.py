@@ -17,7 +17,7 @@ from jaxcb._autodiff.stepping import Differentiator, Steps
 from jaxcb._autodiff.values import Values, zeros
 from jaxcb._base import dtypes
 from jaxcb._model.nodes import Static
-from jaxcb._model.operation import Call, Kernel, Operation, Port
+from jaxcb._model.operation import Call, Callee, Operation, Port
 from jaxcb._primitive import primitive
 
 #: The size of the arrays that reverse mode gives the function at once. Several are live together.
@@ -53,8 +53,8 @@ class Differences(LinearAtPoint):
         return f"differences({self.function})"
 
     @property
-    def kernel(self) -> Kernel:
-        return self.function.kernel
+    def callee(self) -> Callee:
+        return self.function.callee
 
     @property
     def results(self) -> tuple[Port, ...]:
@@ -64,7 +64,7 @@ class Differences(LinearAtPoint):
         return tuple(ports[index] for index in self.live)
 
     def needs_x64(self) -> bool:
-        return self.kernel.compute_dtype == "float64"
+        return self.callee.compute_dtype == "float64"
 
     def has_loops(self) -> bool:
         return True
@@ -81,7 +81,7 @@ class Differences(LinearAtPoint):
 
     def expand(self, operands: Sequence[jax.Array], batch_rank: int) -> Sequence[jax.Array]:
         # Everything stays at the function's precision until the differences have been taken.
-        precision = self.kernel.compute_dtype
+        precision = self.callee.compute_dtype
         precise = [x.astype(dtypes.at_precision(x.dtype, precision)) for x in operands]
         point, linear = precise[: self.point_size], precise[self.point_size :]
         steps = {move.position: self._steps(point[move.position], move) for move in self.moves}
@@ -98,7 +98,7 @@ class Differences(LinearAtPoint):
         )
 
     def _not_linear(self, positions: Collection[int]) -> TypeError:
-        name = self.kernel.name
+        name = self.callee.name
         return TypeError(
             f"{name}: cannot take a third derivative, since the second is a finite difference. Add "
             f"{name}.def_jax_jvp, or def_transpose for an argument that it is linear in."
@@ -110,7 +110,7 @@ class Differences(LinearAtPoint):
         pairs = zip(shape[::-1], x.shape[::-1], strict=False)
         if len(shape) > x.ndim or any(size not in (1, own) for size, own in pairs):
             raise ValueError(
-                f"{self.kernel.name}.def_finite_difference: scale has shape {shape}, which does "
+                f"{self.callee.name}.def_finite_difference: scale has shape {shape}, which does "
                 f"not fit {move.port.name}, of shape {x.shape}. Give each argument its own, in a "
                 "dict by name."
             )

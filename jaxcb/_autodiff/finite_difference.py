@@ -121,9 +121,9 @@ def second_derivative(
 
 def _can_batch(call: TracedCall) -> bool:
     """Whether there is a gain in giving the function many points at once, and no risk."""
-    method = call.kernel.vmap_method
+    method = call.callee.vmap_method
     if method in LOOPED_METHODS:
-        return method == "parallel" or call.kernel.executor is not None
+        return method == "parallel" or call.callee.executor is not None
     # Without a signature, a new leading axis makes NumPy misalign arguments of different ranks.
     ranks = {len(port.shape) for port in call.operands if port.shape or method != "expand_dims"}
     return call.origin.has_signature or len(ranks) <= 1

@@ -47,10 +47,10 @@ class ForwardRule(CodeRule):
         own = call.run_by(self.code)
         return dataclasses.replace(
             own,
-            kernel=dataclasses.replace(
-                own.kernel,
+            callee=dataclasses.replace(
+                own.callee,
                 name=f"{call}.def_fwd",
-                copies_inputs=own.kernel.copies_inputs or self.copy_inputs is True,
+                copies_inputs=own.callee.copies_inputs or self.copy_inputs is True,
             ),
             operands=tuple(
                 dataclasses.replace(port, copied=port.copied or index in named)

@@ -47,8 +47,8 @@ class TransposeRule(CodeRule, DirectRule):
     def fitted_to(self, owner: Declaration) -> Self:
         if self.callback is None:
             return self
-        locks = (*self.callback.kernel.locks, *owner.kernel.locks)
-        return dataclasses.replace(self, callback=self.callback.with_kernel(locks=locks))
+        locks = (*self.callback.callee.locks, *owner.callee.locks)
+        return dataclasses.replace(self, callback=self.callback.with_callee(locks=locks))
 
     def covered(self, origin: Origin) -> list[Argument]:
         return self._named_or_first(origin)

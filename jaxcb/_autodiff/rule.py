@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias, TypeV
 import jax
 
 from jaxcb._autodiff.values import Values
-from jaxcb._model.operation import Code, Kernel, Operation
+from jaxcb._model.operation import Callee, Code, Operation
 from jaxcb._model.parameters import Label, Selection, arrange
 from jaxcb._primitive import primitive
-from jaxcb._tracing import borrowing
+from jaxcb._tracing import callback_as_code
 from jaxcb._tracing.arguments import Argument
 from jaxcb._tracing.declaration import Declaration
 from jaxcb._tracing.origin import Origin, TracedCall
@@ -60,8 +60,8 @@ class Derivative(Operation):
     call: TracedCall
 
     @property
-    def kernel(self) -> Kernel:
-        return self.call.kernel
+    def callee(self) -> Callee:
+        return self.call.callee
 
     def at_compute_precision(self) -> Self:
         call = self.call.at_compute_precision()
@@ -142,7 +142,7 @@ class Rule:
     def selection(cls, owner: Declaration, wrt: Selection | None) -> dict[str, Any]:
         """Checks `wrt` as the user gave it, and returns the fields that stand for it."""
         name = f"{owner.name}.def_{cls.kind}"
-        if owner.kernel.has_side_effect:
+        if owner.callee.has_side_effect:
             raise TypeError(
                 f"{name}: a callback with side effects cannot be differentiated. Split it into "
                 "a pure callback, which has the rule, and one for the effect."
@@ -251,7 +251,7 @@ class CodeRule(Rule):
     def _check_parameters(self, owner: Declaration, expected: str, *optional: str) -> None:
         """For code that takes the primals and a direction by position."""
         if self.callback is not None:
-            borrowing.check_can_serve(f"{owner.name}.def_{self.kind}", self.callback, None)
+            callback_as_code.check_can_serve(f"{owner.name}.def_{self.kind}", self.callback, None)
         parameters = self.code.parameters
         named = parameters.named.keys() & {"out", "result", *optional, *map(str, owner.static)}
         try:
@@ -302,7 +302,7 @@ def _not_differentiable(call: TracedCall, argument: Argument) -> TypeError:
     constant = f"put it in nondiff_argnames={name!r}"
     if not set(argument.operands).isdisjoint(origin.refs):
         reason = f"it is a Ref. Pass its value, {name}[...], and store the result; or {constant}"
-    elif call.kernel.has_side_effect:
+    elif call.callee.has_side_effect:
         reason = f"the callback has side effects. Give it no floating result, or {constant}"
     elif origin.rules is None:
         reason = (

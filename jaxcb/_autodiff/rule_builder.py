@@ -141,7 +141,7 @@ class RuleBuilder:
         # function did not see, such as those of `jacrev`, come first.
         axes = list(range(self._batch_rank))
         order = axes
-        if call.kernel.vmap_method not in LOOPED_METHODS:
+        if call.callee.vmap_method not in LOOPED_METHODS:
             order = sorted(axes, key=lambda axis: ticket[1].shape[axis] != 1)
         values = [jnp.moveaxis(value, order, axes) for value in self._values]
         results = primitive.bind(call, values, self._batch_rank)
@@ -149,7 +149,7 @@ class RuleBuilder:
 
     def _call(self, positional: Sequence[Node], keywords: dict[str, Node], out: Node) -> Call:
         call = Call(
-            kernel=dataclasses.replace(self.call.kernel, name=self.name),
+            callee=dataclasses.replace(self.call.callee, name=self.name),
             operands=tuple(self._operands),
             results=tuple(self._results),
             positional=tuple(positional),

@@ -115,7 +115,7 @@ class ValueAndJacobian(ForwardPass):
 
         own = dataclasses.replace(
             call.without_origin(),
-            kernel=dataclasses.replace(call.kernel, name=str(self)),
+            callee=dataclasses.replace(call.callee, name=str(self)),
             results=self.results,
             positional=tuple(map(read_only, call.positional)),
             keywords=tuple((name, read_only(node)) for name, node in call.keywords),

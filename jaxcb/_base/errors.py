@@ -78,10 +78,10 @@ def misuse(kind: str, name: str, port: str = "", detail: int = 0) -> CallbackErr
     return CallbackError(f"{name} " + _MISUSES[kind].format(port=port, detail=detail))
 
 
-def kept(name: str, port: str, copy_method: str, is_out: bool, is_lenient: bool) -> CallbackError:
+def kept(name: str, port: str, copy_method: str, is_out: bool, copies_small: bool) -> CallbackError:
     if is_out:
         remedy = "Remove the parameter `out`, and return the result"
-    elif is_lenient:
+    elif copies_small:
         remedy = "An input of 1 MiB or more is only lent; buffer_callback has copy_inputs=True"
     else:
         remedy = "Declare the callback with copy_inputs=True, or with that argument's name"

@@ -44,7 +44,7 @@ def _lower(ctx: Any, *operands: Any, operation: Operation, batch_rank: int) -> S
         return _lower_as(ctx, operation.expand, operands, batch_rank, operation.needs_x64())
 
     platform = platform_of(ctx, operation)
-    if code := dict(operation.kernel.platform_functions).get(platform):
+    if code := dict(operation.callee.platform_functions).get(platform):
         own = functools.partial(primitive.bind, operation.run_by(code))
         return _lower_as(ctx, own, operands, batch_rank, needs_x64=False)
     on_host = via_host.is_needed(operation, platform)
@@ -84,7 +84,7 @@ def _lower_call(
 ) -> Sequence[Any]:
     shapes = tuple(aval.shape[:batch_rank] for aval in ctx.avals_in)
     plan = plan_for(call, batch_rank, shapes, platform, on_host, _num_devices(ctx) > 1)
-    token = ctx.tokens_in.get(_compat.ORDERED_EFFECT) if call.kernel.ordered else None
+    token = ctx.tokens_in.get(_compat.ORDERED_EFFECT) if call.callee.ordered else None
     operands = _fenced(operands, platform)
     if on_host:
         results, token = via_host.emit(ctx, plan, call, batch_rank, operands, token)
@@ -92,7 +92,7 @@ def _lower_call(
         # Unlike add_keepalive, this outlasts queued work, and makes jax.export refuse the program.
         ctx.module_context.add_host_callback(plan)
         results, token = _emit(ctx, TARGETS[platform], plan, call, batch_rank, operands, token)
-    if call.kernel.ordered:
+    if call.callee.ordered:
         tokens = mlir.TokenSet({_compat.ORDERED_EFFECT: token})
         ctx.set_tokens_out(ctx.tokens_in.update_tokens(tokens))
     return _fenced(results, platform)
@@ -150,7 +150,7 @@ def _emit(
             operand_layouts=custom_call.operand_layouts,
             result_layouts=custom_call.result_layouts,
             operand_output_aliases=dict(custom_call.aliases),
-            has_side_effect=call.kernel.has_side_effect,
+            has_side_effect=call.callee.has_side_effect,
             backend_config={"plan": mlir.i64_attr(plan.key)},
         )(inner, *operands)
 

@@ -41,28 +41,28 @@ def plan_for(
     if (plan := _plans.get(identity)) is not None:
         return plan
 
-    kernel, seen = call.kernel, call.at_compute_precision()
+    callee, seen = call.callee, call.at_compute_precision()
     runs_on = "cpu" if via_host else platform
-    is_looped = kernel.vmap_method in LOOPED_METHODS and kernel.executor is None
+    is_looped = callee.vmap_method in LOOPED_METHODS and callee.executor is None
     loop_rank = batch_rank if is_looped else 0
     seen_batches = [batch[loop_rank:] for batch in operand_batches]
     is_partitioned = has_peers and batch_rank > loop_rank
     hooks = (
         Hooks(seen, runs_on, has_peers)
-        if kernel.executor is None
+        if callee.executor is None
         else EnsembleHooks(call, has_peers, worker_plan)
     )
-    if kernel.executor is not None:
+    if callee.executor is not None:
         routes = _Routes(python=ensemble_target(seen, hooks, runs_on))
-    elif isinstance(kernel.function, NativeFunction):
-        check_call(kernel.function, seen, platform)
-        hooks.words = NativeWords(kernel.function, seen, seen_batches)
+    elif isinstance(callee.function, NativeFunction):
+        check_call(callee.function, seen, platform)
+        hooks.words = NativeWords(callee.function, seen, seen_batches)
         routes = _Routes(native=hooks.words.target(is_partitioned=is_partitioned))
     else:
         routes = _Routes(python=python_target(call, hooks, seen_batches))
         assert hooks.invocation is not None
         if _may_bypass_python(seen, hooks):
-            routes.shortcut = ufunc_loops.loop_for(seen, kernel.function.get())
+            routes.shortcut = ufunc_loops.loop_for(seen, callee.function.get())
             hooks.words = numba_words(seen, hooks.invocation, seen_batches)
             if hooks.words is not None:
                 routes.native = hooks.words.target(is_partitioned=is_partitioned)
@@ -102,9 +102,9 @@ def _plan(
         num_operands=len(call.operands),
         batch_rank=batch_rank,
         loop_rank=loop_rank,
-        parallel=call.kernel.vmap_method == "parallel",
-        pure=not call.kernel.has_side_effect,
-        locks=call.kernel.locks,
+        parallel=call.callee.vmap_method == "parallel",
+        pure=not call.callee.has_side_effect,
+        locks=call.callee.locks,
         hooks=hooks,
         python=routes.python,
         native=routes.native,
@@ -123,7 +123,7 @@ def _stable_key(identity: object) -> int:
 
 def _ports(call: Call, invocation: Invocation | None) -> list[_core.PlannedPort]:
     donors = {port.donor for port in call.results}
-    is_delegated = call.kernel.executor is not None
+    is_delegated = call.callee.executor is not None
     # The handler need not check a result that is written for the function.
     is_returned = is_delegated or bool(invocation and invocation.returns.expected)
     unused: set[int] = set()
@@ -138,7 +138,7 @@ def _ports(call: Call, invocation: Invocation | None) -> list[_core.PlannedPort]
             return Role.UPDATED
         if is_returned:
             return Role.SCRATCH
-        if call.kernel.zero_out:
+        if call.callee.zero_out:
             return Role.ZEROED
         return Role.FRESH if port.wanted else Role.SCRATCH
 

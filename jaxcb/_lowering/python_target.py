@@ -26,13 +26,13 @@ from jaxcb.host.library import Library
 def needs_invoke_hook(call: Call, invocation: Invocation) -> bool:
     # The handler can copy an operand, but it cannot copy a result back.
     copies_back = max(invocation.copied, default=-1) >= len(call.operands)
-    return bool(copies_back or call.kernel.nan_on or call.kernel.progress)
+    return bool(copies_back or call.callee.nan_on or call.callee.progress)
 
 
 def ensemble_target(call: Call, hooks: Hooks, platform: str) -> _core.PythonTarget:
-    kernel = call.kernel
-    is_numpy = platform == "cpu" and kernel.arrays in ("auto", "numpy")
-    if not (is_numpy and isinstance(kernel.function, PythonFunction)):
+    callee = call.callee
+    is_numpy = platform == "cpu" and callee.arrays in ("auto", "numpy")
+    if not (is_numpy and isinstance(callee.function, PythonFunction)):
         raise TypeError(
             f"{call}: it inherits an executor, which runs only Python functions of NumPy arrays. "
             "Declare this one with executor=None."
@@ -40,14 +40,14 @@ def ensemble_target(call: Call, hooks: Hooks, platform: str) -> _core.PythonTarg
     hooks.library = Library()
     hooks.ticketing = Ticketing(call, hooks.library, on_gpu=False)
     return _core.PythonTarget(
-        function=kernel.function.target,
-        weak=kernel.function.is_weak,
+        function=callee.function.target,
+        weak=callee.function.is_weak,
         arguments=[],
         keywords=(),
         library=Library.for_handler,
         returns_result=False,
         returned=None,
-        enter_scope=hooks.enter_scope if kernel.progress else None,
+        enter_scope=hooks.enter_scope if callee.progress else None,
         through_hook=True,
         # An executor may run a task at once, which enters the handler again on this thread.
         calls_jax=True,
@@ -57,13 +57,13 @@ def ensemble_target(call: Call, hooks: Hooks, platform: str) -> _core.PythonTarg
 def python_target(
     call: Call, hooks: Hooks, seen_batches: Sequence[tuple[int, ...]]
 ) -> _core.PythonTarget:
-    kernel, on_device = call.kernel, hooks.platform != "cpu"
-    assert isinstance(kernel.function, PythonFunction)
-    library = library_for(call.at_compute_precision(), kernel.function, hooks.platform)
+    callee, on_device = call.callee, hooks.platform != "cpu"
+    assert isinstance(callee.function, PythonFunction)
+    library = library_for(call.at_compute_precision(), callee.function, hooks.platform)
     invocation = Invocation(call, library, seen_batches, on_device=on_device)
     hooks.library, hooks.invocation, returns = library, invocation, invocation.returns
     hooks.ticketing = hooks.ticketing or Ticketing(call, library, on_gpu=on_device)
-    needs_library = bool(call.residual or kernel.nan_on or invocation.copied)
+    needs_library = bool(call.residual or callee.nan_on or invocation.copied)
     if needs_library and not library.can_copy:
         raise TypeError(
             f"{call}: with arrays='dlpack' on CUDA, jaxcb has no library to read or copy arrays "
@@ -109,9 +109,9 @@ def python_target(
         library=library.for_handler,
         returns_result=returns.expected,
         returned=_destination(call, call.out) if can_store and call.out else None,
-        enter_scope=hooks.enter_scope if kernel.calls_jax or kernel.progress else enter_scope,
+        enter_scope=hooks.enter_scope if callee.calls_jax or callee.progress else enter_scope,
         through_hook=needs_invoke_hook(call, invocation),
-        calls_jax=call.kernel.calls_jax,
+        calls_jax=call.callee.calls_jax,
     )
 
 

@@ -21,12 +21,12 @@ from jaxcb._primitive import primitive
 
 
 def is_needed(ctx: Any, call: Call) -> bool:
-    if not call.kernel.has_side_effect and call.kernel.sharding is None:
+    if not call.callee.has_side_effect and call.callee.sharding is None:
         return False
     context = ctx.module_context.axis_context
     if not isinstance(context, mlir.SPMDAxisContext):
         return bool(context.num_devices > 1)
-    if call.kernel.sharding is not None:
+    if call.callee.sharding is not None:
         raise ValueError(
             f"{call}: got sharding= inside shard_map, where each shard makes the call. Remove it."
         )
@@ -41,7 +41,7 @@ def is_needed(ctx: Any, call: Call) -> bool:
 def lower(ctx: Any, call: Call, batch_rank: int, operands: Sequence[Any]) -> Sequence[Any]:
     context = ctx.module_context.axis_context
     chosen = _device_index(call, context.device_assignment)
-    local = dataclasses.replace(call, kernel=dataclasses.replace(call.kernel, sharding=None))
+    local = dataclasses.replace(call, callee=dataclasses.replace(call.callee, sharding=None))
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
         mesh = AbstractMesh((context.num_devices,), ("devices",), (AxisType.Auto,))
@@ -77,7 +77,7 @@ def _share(value: jax.Array, axes: tuple[str, ...]) -> jax.Array:
 
 
 def _device_index(call: Call, devices: Sequence[Any]) -> int:
-    sharding = call.kernel.sharding
+    sharding = call.callee.sharding
     if sharding is None:
         return 0
     named = [index for index, device in enumerate(devices) if device in sharding.device_set]

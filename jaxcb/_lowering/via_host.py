@@ -22,8 +22,8 @@ from jaxcb._primitive import primitive
 
 def is_needed(call: Call, platform: str) -> bool:
     if platform == "cuda":
-        is_python = isinstance(call.kernel.function, PythonFunction)
-        return is_python and call.kernel.arrays == "numpy"
+        is_python = isinstance(call.callee.function, PythonFunction)
+        return is_python and call.callee.arrays == "numpy"
     return platform != "cpu"
 
 
@@ -36,8 +36,8 @@ def emit(
         functools.partial(_run, plan, call.at_compute_precision(), avals, batch_rank),
         operands,
         token,
-        has_side_effect=call.kernel.has_side_effect,
-        sharding=call.kernel.sharding,
+        has_side_effect=call.callee.has_side_effect,
+        sharding=call.callee.sharding,
     )
     remaining = iter(parts)
     return [_join(aval, remaining) for aval in avals], token

@@ -53,7 +53,7 @@ class Code:
     """
 
     function: Function
-    #: Fields of `Kernel`.
+    #: Fields of `Callee`.
     options: tuple[tuple[str, Any], ...] = ()
     #: Whether an argument, or "out", is in Fortran order; None is the default.
     fortran: tuple[tuple[Label | None, bool], ...] = ()
@@ -77,7 +77,7 @@ class NanOn:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Callee:
     """The code to run, and the options that its rules inherit."""
 
     name: str
@@ -94,15 +94,19 @@ class Kernel:
     #: Whether every argument is a private copy.
     copies_inputs: bool = False
     calls_jax: bool = False
-    #: Whether the function was written for `jax.pure_callback`, and gets what that would allow.
-    is_lenient: bool = False
+    #: An argument of fewer bytes than this is a private copy too.
+    copies_inputs_below: int = 0
+    #: Whether it may return any container for another, and integers that wrap around.
+    returns_loosely: bool = False
     executor: nodes.Static | None = None
     nan_on: NanOn | None = None
     progress: bool = False
-    #: Whether it gets what PyTorch code expects: gradient recording on, and int64 for int32.
-    uses_autograd: bool = False
+    #: Whether it sees int32 operands as int64.
+    widens_indices: bool = False
+    #: Whether its array library records gradients while it runs.
+    records_gradients: bool = False
 
-    def weakened(self) -> Kernel:
+    def weakened(self) -> Callee:
         return dataclasses.replace(
             self,
             function=self.function.weakened(),
@@ -148,7 +152,7 @@ class Operation:
     if TYPE_CHECKING:
 
         @property
-        def kernel(self) -> Kernel: ...
+        def callee(self) -> Callee: ...
         @property
         def results(self) -> tuple[Port, ...]: ...
 
@@ -156,7 +160,7 @@ class Operation:
         _compat.hold_weakly(cls)
 
     def __str__(self) -> str:
-        return self.kernel.name
+        return self.callee.name
 
     def expand(self, operands: Sequence[jax.Array], batch_rank: int) -> Sequence[jax.Array]:
         """Computes the results by simpler operations."""
@@ -187,7 +191,7 @@ class Operation:
 class Call(Operation):
     """`function(*positional, **keywords, out=out)`, run by the handler."""
 
-    kernel: Kernel = field()
+    callee: Callee = field()
     operands: tuple[Port, ...]
     results: tuple[Port, ...] = field()
     positional: tuple[Node, ...]
@@ -224,7 +228,7 @@ class Call(Operation):
         """The same call of another function."""
         changes: dict[str, Any] = {"platform_functions": (), "function": code.function}
         changes.update(code.options)
-        kernel = dataclasses.replace(self.kernel, locks=self.kernel.locks + code.locks, **changes)
+        callee = dataclasses.replace(self.callee, locks=self.callee.locks + code.locks, **changes)
         for port in self.results:
             if code.result_rank is not None and len(port.shape) > code.result_rank:
                 raise TypeError(
@@ -232,11 +236,11 @@ class Call(Operation):
                     "signature of the callback that would compute it. Give both callbacks that "
                     "signature."
                 )
-        call = dataclasses.replace(self.without_origin(), kernel=kernel)
+        call = dataclasses.replace(self.without_origin(), callee=callee)
         return call._in_order(dict(code.fortran)) if code.fortran else call
 
     def _in_order(self, fortran: dict[Label | None, bool]) -> Call:
-        parameters = self.kernel.function.parameters
+        parameters = self.callee.function.parameters
         positional, keywords = arrange(parameters.public, self.positional, dict(self.keywords))
         labelled = [(parameters.labels(place), node) for place, node in enumerate(positional)]
         labelled += [(parameters.labels(name), node) for name, node in keywords.items()]
@@ -256,7 +260,7 @@ class Call(Operation):
     def for_eager_program(self) -> Call:
         return dataclasses.replace(
             self.without_origin(),
-            kernel=self.kernel.weakened(),
+            callee=self.callee.weakened(),
             residual=self.residual and self.residual.weakened(),
             positional=tuple(map(nodes.weakened, self.positional)),
             keywords=tuple((name, nodes.weakened(node)) for name, node in self.keywords),
@@ -264,8 +268,8 @@ class Call(Operation):
 
     def for_worker(self) -> Call:
         """The part that an executor's worker does, less what could not be sent to it."""
-        kernel = dataclasses.replace(
-            self.kernel,
+        callee = dataclasses.replace(
+            self.callee,
             locks=(),
             platform_functions=(),
             sharding=None,
@@ -275,7 +279,7 @@ class Call(Operation):
         role = self.residual and dataclasses.replace(self.residual, store=nodes.NONE)
         if isinstance(role, TakesResidual):
             role = dataclasses.replace(role, forward=role.forward.for_worker())
-        return dataclasses.replace(self, kernel=kernel, residual=role)
+        return dataclasses.replace(self, callee=callee, residual=role)
 
     def without_origin(self) -> Call:
         """Only what is needed to run it, whatever a subclass adds."""
@@ -283,16 +287,16 @@ class Call(Operation):
 
     def at_compute_precision(self) -> Self:
         def convert(ports: tuple[Port, ...]) -> tuple[Port, ...]:
-            precision = self.kernel.compute_dtype
+            precision = self.callee.compute_dtype
             return tuple(
                 dataclasses.replace(port, dtype=dtypes.at_precision(port.dtype, precision))
                 for port in ports
             )
 
-        if self.kernel.compute_dtype is None and not self.kernel.uses_autograd:
+        if self.callee.compute_dtype is None and not self.callee.widens_indices:
             return self
         operands = convert(self.operands)
-        if self.kernel.uses_autograd:
+        if self.callee.widens_indices:
             count = len(operands) - isinstance(self.residual, TakesResidual)
             operands = (*map(_with_wide_indices, operands[:count]), *operands[count:])
         return dataclasses.replace(self, operands=operands, results=convert(self.results))

@@ -39,7 +39,7 @@ def _batch(
     operation: Operation,
     batch_rank: int,
 ) -> tuple[list[jax.Array], list[int]]:
-    method = operation.kernel.vmap_method
+    method = operation.callee.vmap_method
     if method is None:
         raise NotImplementedError(
             f"{operation}: vmap needs a vmap_method, and pure_callback got None. Pass "

@@ -26,7 +26,7 @@ def bind(operation: Operation, operands: Sequence[jax.Array], batch_rank: int) -
     if batch_rank and isinstance(operation, Call):
         # Each element needs its own copy of an operand that it overwrites.
         donors = {port.donor for port in operation.results}
-        spread_all = operation.kernel.vmap_method == "broadcast_all"
+        spread_all = operation.callee.vmap_method == "broadcast_all"
         batch = batch_shape(operands, batch_rank)
         placement = sharding.Placement.of(list(map(jax.typeof, operands)), batch_rank)
         operands = [
@@ -47,7 +47,7 @@ def binder(call: Call, avals: Sequence[Any]) -> Callable[..., Sequence[jax.Array
 
 
 def _primitive_for(operation: Operation) -> Primitive:
-    return callback_p if operation.kernel.sharding is None else placed_callback_p
+    return callback_p if operation.callee.sharding is None else placed_callback_p
 
 
 def batch_shape(operands: Sequence[Any], batch_rank: int) -> tuple[int, ...]:
@@ -58,13 +58,13 @@ def batch_shape(operands: Sequence[Any], batch_rank: int) -> tuple[int, ...]:
 
 
 def _abstract_eval(*avals: Any, operation: Operation, batch_rank: int) -> tuple[list[Any], Any]:
-    kernel = operation.kernel
+    callee = operation.callee
     if isinstance(operation, Call):
-        _check_ranks(operation, 0 if kernel.vmap_method in LOOPED_METHODS else batch_rank)
-    effect = _compat.ORDERED_EFFECT if kernel.ordered else _compat.EFFECT
+        _check_ranks(operation, 0 if callee.vmap_method in LOOPED_METHODS else batch_rank)
+    effect = _compat.ORDERED_EFFECT if callee.ordered else _compat.EFFECT
     batch, placement = batch_shape(avals, batch_rank), sharding.Placement.of(avals, batch_rank)
     results = [placement.aval(batch + port.shape, port.dtype) for port in operation.results]
-    return results, {effect} if kernel.has_side_effect else set()
+    return results, {effect} if callee.has_side_effect else set()
 
 
 def _check_ranks(call: Call, visible_batch_rank: int) -> None:

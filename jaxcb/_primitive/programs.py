@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from jaxcb._base import _compat, dtypes
+from jaxcb._base.cache import Cache
 from jaxcb._model import functions, nodes
 from jaxcb._model.nodes import Static
 from jaxcb._model.operation import Call, Operation
@@ -31,36 +32,21 @@ _queued: collections.deque[tuple[Any, object]] = collections.deque()
 _queued_guard = threading.Lock()
 
 
-class Programs:
-    """A bounded cache. Few keys that hold objects are kept, since those may be large."""
-
-    def __init__(self) -> None:
-        self._slots: dict[bool, Callable[[Hashable], list[Any]]] = {}
-
-    def get(self, key: Hashable, make: Callable[[], Any], *, is_plain: bool = True) -> Any:
-        if is_plain not in self._slots:
-            self._slots[is_plain] = functools.lru_cache(4096 if is_plain else 64)(lambda key: [])
-        slot = self._slots[is_plain](key)
-        if not slot:
-            slot.append(make())
-        return slot[0]
+_programs_by_function: dict[Hashable, tuple[object, Cache]] = {}
+_programs_of_unreferenceable = Cache()
 
 
-_programs_by_function: dict[Hashable, tuple[object, Programs]] = {}
-_programs_of_unreferenceable = Programs()
-
-
-def programs_of(function: Any) -> Programs:
+def programs_of(function: Any) -> Cache:
     """The cache that lasts as long as a function does."""
     key = functions.identity(function)
     entry = _programs_by_function.get(key)
     if entry is None:
         forget = functools.partial(_programs_by_function.pop, key)
         if reference := functions.weak_reference(function, forget):
-            entry = _programs_by_function.setdefault(key, (reference, Programs()))
+            entry = _programs_by_function.setdefault(key, (reference, Cache()))
         else:
             entry = _programs_of_unreferenceable.get(
-                key, lambda: (function, Programs()), is_plain=False
+                key, lambda: (function, Cache()), is_plain=False
             )
     return entry[1]
 
@@ -128,7 +114,7 @@ def _evaluate(*operands: jax.Array, operation: Operation, batch_rank: int) -> Se
         for terminal in nodes.terminals(weak.argument_nodes)
         if isinstance(terminal, Static)
     )
-    program = programs_of(operation.kernel.function.get()).get(
+    program = programs_of(operation.callee.function.get()).get(
         (weak, batch_rank), lambda: _program(weak, batch_rank), is_plain=is_plain
     )
     with _compat.compiling():

@@ -64,7 +64,7 @@ class EnsembleHooks(Hooks):
 
     def _job(self, arrays: Sequence[Any]) -> Job:
         device_id, _, batch_shape = self.position()
-        rank = len(batch_shape) if self._call.kernel.vmap_method in LOOPED_METHODS else 0
+        rank = len(batch_shape) if self._call.callee.vmap_method in LOOPED_METHODS else 0
         extents = tuple(
             Extent(a.shape[:rank] or (1,), a.shape[rank:], math.prod(a.shape[rank:]) * a.itemsize)
             for a in arrays
@@ -141,9 +141,9 @@ class _Batch:
     """The tasks of one batch, from their submission to the copying back of their results."""
 
     def __init__(self, call: Call, loan: Loan) -> None:
-        assert call.kernel.executor is not None
+        assert call.callee.executor is not None
         self._call, self._loan, job = call, loan, loan.job
-        self._executor: Any = call.kernel.executor.value
+        self._executor: Any = call.callee.executor.value
         self._unsent = range(math.prod(job.loop_shape))
         self._returned: collections.deque[range] = collections.deque()
         self._in_flight: dict[concurrent.futures.Future[Any], Task] = {}
@@ -168,7 +168,7 @@ class _Batch:
         count, seconds = len(self._in_flight), time.perf_counter() - self._began
         most = min(_FIRST_TASKS + _MORE_TASKS_PER_SECOND * seconds, _MOST_TASKS)
         is_large = self._bytes_in_flight >= _BYTES_IN_FLIGHT and count > _CORES
-        if count >= (1 if self._call.kernel.ordered else most) or is_large:
+        if count >= (1 if self._call.callee.ordered else most) or is_large:
             return None
         if self._returned:
             return self._returned.popleft()

@@ -34,11 +34,11 @@ class Hooks:
         self.platform = platform
         self.library: Library | None = None
         self.ticketing: Exchange | None = None
-        self.progress = Progress(str(call)) if call.kernel.progress else None
+        self.progress = Progress(str(call)) if call.callee.progress else None
         self.invocation: Invocation | None = None
         self.words: NativeWords | numba_words.NumbaWords | None = None
-        self.calls_jax = call.kernel.calls_jax
-        self.locks = call.kernel.locks
+        self.calls_jax = call.callee.calls_jax
+        self.locks = call.callee.locks
         self._adviser = Adviser()
         self._call = call
         self._has_peers = has_peers
@@ -84,8 +84,8 @@ class Hooks:
             self.progress.advance(calls, is_looped=bool(self.position()[1]))
 
     def _warn_of_nan(self, details: str) -> None:
-        assert self._call.kernel.nan_on is not None
-        self._call.kernel.nan_on.adviser.warn(
+        assert self._call.callee.nan_on is not None
+        self._call.callee.nan_on.adviser.warn(
             "nan",
             f"{self._call} gave NaN, as nan_on asks, and will not warn again. It failed{details}",
         )
@@ -134,7 +134,7 @@ class Hooks:
         is_out = index >= 0 and Output(index) in nodes.leaves(call.out or nodes.NONE)
         assert self.library is not None
         return errors.kept(
-            str(call), name, self.library.copy_method, is_out, call.kernel.is_lenient
+            str(call), name, self.library.copy_method, is_out, call.callee.copies_inputs_below > 0
         )
 
     def note_jax(self) -> None:

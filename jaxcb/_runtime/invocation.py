@@ -21,9 +21,6 @@ from jaxcb._runtime.returned_values import ResultArrays, ReturnedValues
 from jaxcb._runtime.ticketing import Exchange
 from jaxcb.host.library import Library
 
-#: Code that was written for JAX's callback may keep its inputs. Below this size, it gets copies.
-_SMALL_INPUT = 2**20
-
 
 class Tolerated(Exception):
     """The function has raised an exception of `nan_on`. This holds only its traceback's text."""
@@ -36,7 +33,7 @@ class Invocation:
         self, call: Call, library: Library, batches: Sequence[tuple[int, ...]], *, on_device: bool
     ) -> None:
         """`batches` are the batch axes that the function sees of each operand."""
-        function = call.kernel.function
+        function = call.callee.function
         assert isinstance(function, PythonFunction)
         self.returns = ReturnedValues(call, function, library, on_device=on_device)
         positional, keywords = call.arrange(function.parameters)
@@ -145,16 +142,14 @@ class Invocation:
             self._library.assign(array, self._library.as_array(value if port.is_inexact else 0))
 
     def _copied_ports(self, batches: Sequence[tuple[int, ...]]) -> frozenset[int]:
-        call, kernel = self._call, self._call.kernel
+        call, callee = self._call, self._call.callee
 
         def is_copied(slot: nodes.Slot) -> bool:
             index = call.results[slot.index].donor if isinstance(slot, Output) else slot.index
             assert index is not None
             port = call.operands[index]
             size = math.prod(batches[index] + port.shape) * port.dtype.itemsize
-            return (
-                port.copied or kernel.copies_inputs or (kernel.is_lenient and size < _SMALL_INPUT)
-            )
+            return port.copied or callee.copies_inputs or size < callee.copies_inputs_below
 
         return frozenset(map(call.port_of, filter(is_copied, nodes.leaves(call.argument_nodes))))
 
@@ -173,7 +168,7 @@ class Invocation:
         function = self._live_function()
         args = [self._build(node, arrays, residual, containers) for node in self.positional]
         kwargs = {k: self._build(n, arrays, residual, containers) for k, n in self.keywords.items()}
-        nan_on = self._call.kernel.nan_on
+        nan_on = self._call.callee.nan_on
         tolerated = nan_on.exceptions if nan_on else ()
         try:
             return function(*args, **kwargs)

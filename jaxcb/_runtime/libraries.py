@@ -19,8 +19,8 @@ _REMEDIES = {
 
 
 def library_for(call: Call, function: PythonFunction, platform: str) -> Library:
-    arrays, on_device = call.kernel.arrays, platform == "cuda"
-    if call.kernel.calls_jax and on_device:
+    arrays, on_device = call.callee.arrays, platform == "cuda"
+    if call.callee.calls_jax and on_device:
         raise TypeError(
             f"{call}: calls_jax=True runs the function on the host, but arrays={arrays!r} would "
             "run it on the GPU. Use arrays='numpy'."
@@ -50,7 +50,7 @@ def library_for(call: Call, function: PythonFunction, platform: str) -> Library:
         ) from error
     ports = (*call.operands, *call.results)
     over_numpy = not on_device and all(port.dtype.type.__module__ == "numpy" for port in ports)
-    library = _library(module, on_device, over_numpy, call.kernel.uses_autograd)
+    library = _library(module, on_device, over_numpy, call.callee.records_gradients)
     if isinstance(library, Torch) and on_device and not module.cuda.is_available():
         raise ImportError(
             f"{call}: arrays='torch' is in a CUDA program, but PyTorch {module.__version__} "

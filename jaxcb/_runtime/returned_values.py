@@ -52,7 +52,7 @@ class ReturnedValues:
         #: Whether the function returns its result, having no `out` to write it to.
         self.expected = call.out is not None and not function.parameters.takes_out
         self._watched: dict[int, nodes.Tree] = {}
-        self._is_lenient = call.kernel.is_lenient
+        self._is_loose = call.callee.returns_loosely
         self._name = str(call)
         self._or_declare = "" if ".def_" in self._name else ", or change result_shape_dtypes"
         self._out = call.out or nodes.NONE
@@ -92,7 +92,7 @@ class ReturnedValues:
 
     def _matched(self, value: Any) -> list[Part]:
         try:
-            if self._is_lenient:
+            if self._is_loose:
                 value = self._by_leaves(value)
             return [(i, part) for i, part in nodes.match(self._out, value) if self._seen[i].wanted]
         except ValueError as error:
@@ -190,7 +190,7 @@ class ReturnedValues:
                 f"{port.name}, which is declared as {port.dtype}{list(shape)}. Convert it"
                 f"{self._or_declare}."
             )
-        if (type(part) is int or dtype != port.dtype) and not self._is_lenient:
+        if (type(part) is int or dtype != port.dtype) and not self._is_loose:
             self._check_range(index, part if type(part) is int else source)
         return source
 

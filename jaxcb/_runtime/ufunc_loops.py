@@ -19,7 +19,7 @@ def loop_for(call: Call, ufunc: object) -> _core.UfuncLoop | None:
     is_plain = call.positional == tuple(map(Operand, range(ufunc.nin))) and not call.keywords
     # A loop that fails is run again from Python, which an overwritten input would not allow.
     is_unfit = any(port.shape or port.donor is not None for port in ports)
-    if not is_plain or is_unfit or len(ports) != ufunc.nargs or call.kernel.has_side_effect:
+    if not is_plain or is_unfit or len(ports) != ufunc.nargs or call.callee.has_side_effect:
         return None
     given = tuple(port.dtype for port in ports)
     try:

@@ -12,10 +12,10 @@ import jax
 import torch
 
 from jaxcb._autodiff.jacobian import Jacobian, SecondOrderRule
+from jaxcb._base.cache import Cache
 from jaxcb._model import nodes
 from jaxcb._model.functions import PythonFunction
 from jaxcb._model.operation import LOOPED_METHODS
-from jaxcb._primitive.programs import Programs
 from jaxcb._torch import autograd, rules
 from jaxcb._torch.inference import ResultTypes
 from jaxcb._torch.program import Forms, Program
@@ -44,7 +44,9 @@ def assemble(name: str, fn: Any, result_shape_dtypes: Any, options: Options) -> 
     types = inferred if result_shape_dtypes is None else result_shape_dtypes
     defaults: Options = {"arrays": "torch", "copy_inputs": not program.is_pointwise}
     declaration = declare(name, PythonFunction(function), types, defaults | options)
-    declaration = forms.declaration = declaration.with_kernel(uses_autograd=True)
+    declaration = forms.declaration = declaration.with_callee(
+        widens_indices=True, records_gradients=True
+    )
 
     callback = BufferCallback(declaration, function)
     callback.def_fwd(forward)
@@ -60,7 +62,7 @@ class _AutogradAgain(SecondOrderRule):
     """A first derivative is a PyTorch function too, and so gets a callback of its own."""
 
     program: Program
-    known: Programs = field(default_factory=Programs)
+    known: Cache = field(default_factory=Cache)
 
     def first_derivative(self, jacobian: Jacobian) -> Callable[..., Any]:
         made: Callable[..., Any] = self.known.get(
@@ -94,9 +96,9 @@ class _AutogradAgain(SecondOrderRule):
             return [found.get(index, zero).conj() for index, zero in zeros.items()]
 
         types = [jax.ShapeDtypeStruct(port.shape, port.dtype) for port in jacobian.results]
-        callback = assemble(name, derivative, types, {"compute_dtype": call.kernel.compute_dtype})
-        kernel = call.kernel
+        callback = assemble(name, derivative, types, {"compute_dtype": call.callee.compute_dtype})
+        callee = call.callee
         callback._declare(
-            callback._declaration.with_kernel(locks=kernel.locks, nan_on=kernel.nan_on)
+            callback._declaration.with_callee(locks=callee.locks, nan_on=callee.nan_on)
         )
         return callback

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch.autograd import forward_ad
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
 from jaxcb._base.errors import CallbackError
 from jaxcb._torch import modules

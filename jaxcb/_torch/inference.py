@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from jaxcb._base import dtypes
-from jaxcb._primitive.programs import Programs
+from jaxcb._base.cache import Cache
 from jaxcb._torch.modules import SHARED_STATE
 from jaxcb._torch.program import Arguments, Forms, Program
 
@@ -22,7 +22,7 @@ class ResultTypes:
     """A function for `result_shape_dtypes`. Outside `jit` it is asked on every call."""
 
     def __init__(self, program: Program, forms: Forms) -> None:
-        self._program, self._forms, self._known = program, forms, Programs()
+        self._program, self._forms, self._known = program, forms, Cache()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments(self._forms, args, kwargs)
@@ -52,7 +52,7 @@ class ResultTypes:
 
     def _run(self, arguments: Arguments, device: str) -> Any:
         def placeholder(leaf: Any) -> Any:
-            dtype = dtypes.at_precision(leaf.dtype, self._forms.declaration.kernel.compute_dtype)
+            dtype = dtypes.at_precision(leaf.dtype, self._forms.declaration.callee.compute_dtype)
             kind = getattr(torch, dtypes.with_wide_indices(dtype).name)
             return torch.full(leaf.shape, dtypes.is_inexact(dtype), dtype=kind, device=device)
 
@@ -69,7 +69,7 @@ class ResultTypes:
             )
         dtype = dtypes.declared(tensor.dtype)
         given = [x.dtype for x in arguments.leaves if dtypes.is_inexact(x.dtype)]
-        if given and self._forms.declaration.kernel.compute_dtype is not None:
+        if given and self._forms.declaration.callee.compute_dtype is not None:
             dtype = dtypes.at_precision(dtype, jnp.finfo(jnp.result_type(*given)).dtype)
         return jax.ShapeDtypeStruct(tuple(tensor.shape), dtype)
 

@@ -23,7 +23,7 @@ class Run:
 
     def __init__(self, program: Program, forms: Forms, args: Any, kwargs: Any) -> None:
         self._program, self.arguments = program, Arguments(forms, args, kwargs)
-        method = forms.declaration.kernel.vmap_method
+        method = forms.declaration.callee.vmap_method
         self._is_vectorised = method not in LOOPED_METHODS
         self.batch, self.tensors = self._current_batch(), self.arguments.leaves
         if self.batch and kwargs.get("rng_key") is not None:

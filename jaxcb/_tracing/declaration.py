@@ -16,12 +16,12 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxcb._base import dtypes
+from jaxcb._base.cache import Cache
 from jaxcb._base.dtypes import DType
 from jaxcb._model import gufunc, nodes
 from jaxcb._model.nodes import Static
-from jaxcb._model.operation import Function, Kernel, NanOn
+from jaxcb._model.operation import Callee, Function, NanOn
 from jaxcb._model.parameters import Label, Parameters, Selection, is_ufunc
-from jaxcb._primitive.programs import Programs
 
 Order = Literal["C", "F"]
 VmapMethod = Literal[
@@ -63,7 +63,7 @@ class FixedResult:
 
 @dataclass(frozen=True, eq=False)
 class Declaration:
-    kernel: Kernel
+    callee: Callee
     parameters: Parameters
     #: None, a function, a `FixedResult`, or a pytree of types and labels of arguments to imitate.
     result_shape_dtypes: Any
@@ -84,11 +84,11 @@ class Declaration:
     #: As they were given.
     options: Options = dataclasses.field(default_factory=Options)
     #: The calls that have been described, for the next call site with the same types.
-    described: Programs = dataclasses.field(default_factory=Programs, init=False)
+    described: Cache = dataclasses.field(default_factory=Cache, init=False)
 
     @property
     def name(self) -> str:
-        return self.kernel.name
+        return self.callee.name
 
     def is_fortran(self, labels: Sequence[Label]) -> bool:
         return next((self.fortran[key] for key in (*labels, None) if key in self.fortran), False)
@@ -98,11 +98,11 @@ class Declaration:
             return False  # No object or class, but data that is called `cls`, such as a label.
         return any(label in self.static for label in labels)
 
-    def with_kernel(self, **changes: Any) -> Declaration:
-        return dataclasses.replace(self, kernel=dataclasses.replace(self.kernel, **changes))
+    def with_callee(self, **changes: Any) -> Declaration:
+        return dataclasses.replace(self, callee=dataclasses.replace(self.callee, **changes))
 
     def weakened(self) -> Declaration:
-        return dataclasses.replace(self, kernel=self.kernel.weakened())
+        return dataclasses.replace(self, callee=self.callee.weakened())
 
 
 def declare(
@@ -123,7 +123,7 @@ def declare(
     static = (*labels("static_argnames"), *labels("static_argnums"))
     receivers = [first for first in parameters.positional[:1] if first in ("self", "cls")]
     declaration = Declaration(
-        kernel=_kernel(name, function, options, is_vectorised=ufunc is not None),
+        callee=_callee(name, function, options, is_vectorised=ufunc is not None),
         parameters=parameters,
         result_shape_dtypes=result_declaration(name, parameters, result_shape_dtypes),
         signature=_signature(name, options.get("signature"), ufunc),
@@ -189,7 +189,7 @@ def one_of(name: str, option: str, value: Any, choices: Sequence[str | None]) ->
     return value
 
 
-def _kernel(name: str, function: Function, options: Options, *, is_vectorised: bool) -> Kernel:
+def _callee(name: str, function: Function, options: Options, *, is_vectorised: bool) -> Callee:
     method = options.get("vmap_method") or ("expand_dims" if is_vectorised else "sequential")
     one_of(name, "vmap_method", method, typing.get_args(VmapMethod))
     ordered = bool(options.get("ordered"))
@@ -210,7 +210,7 @@ def _kernel(name: str, function: Function, options: Options, *, is_vectorised: b
         raise TypeError(
             f"{name}: got sharding={sharding!r}. Give a jax.sharding.Sharding over one device."
         )
-    return Kernel(
+    return Callee(
         name=name,
         function=function,
         arrays=one_of(name, "arrays", arrays, ("auto", "numpy", "torch", "dlpack")),

@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 
 import jax
 
+from jaxcb._base.cache import Cache
 from jaxcb._model import nodes
 from jaxcb._model.nodes import Static
-from jaxcb._primitive.programs import Program, Programs, compile_program, keep_while_queued
+from jaxcb._primitive.programs import Program, compile_program, keep_while_queued
 from jaxcb._tracing import arguments
 from jaxcb._tracing.declaration import Declaration, has_type
 from jaxcb._tracing.trace import trace_call
@@ -25,7 +26,7 @@ class EagerCalls:
 
     def __init__(self, declaration: Declaration) -> None:
         self._declaration = declaration.weakened()
-        self._programs = Programs()
+        self._programs = Cache()
         self._program = None if declaration.static else _program(self._declaration, ())
         self._static_places: dict[Hashable, list[int | str]] = {}
 
@@ -72,13 +73,13 @@ class _Reshaping:
 
     def __init__(self, declaration: Declaration, statics: Statics) -> None:
         self._declaration, self._statics = declaration, statics
-        self._by_types = Programs()
+        self._by_types = Cache()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves, treedef = jax.tree.flatten((args, kwargs))
         # Each entry is a question that the function was asked, and a program for each answer.
         questions, by_answer = self._by_types.get(
-            (treedef, *map(jax.typeof, leaves)), lambda: ([], Programs())
+            (treedef, *map(jax.typeof, leaves)), lambda: ([], Cache())
         )
         if not questions:
             questions.append(self._question(args, kwargs))

@@ -10,29 +10,29 @@ import jax
 from jaxcb._base import dtypes
 from jaxcb._base.dtypes import DType
 from jaxcb._model.native_function import NativeFunction, wrong_dtype
-from jaxcb._model.operation import Kernel
+from jaxcb._model.operation import Callee
 from jaxcb._tracing.arguments import Argument, Leaf
 
 
 def check_dtypes(
-    function: NativeFunction, kernel: Kernel, arguments: Sequence[Argument], leaves: Sequence[Leaf]
+    function: NativeFunction, callee: Callee, arguments: Sequence[Argument], leaves: Sequence[Leaf]
 ) -> dict[int, Any]:
     """Returns the dtype to give each operand that is a Python scalar."""
     traced = [argument for argument in arguments if argument.is_traced]
     scalars = {}
-    for argument, expected in zip(traced, _dtypes_for(function, kernel, traced), strict=True):
+    for argument, expected in zip(traced, _dtypes_for(function, callee, traced), strict=True):
         for index in argument.operands:
             aval = jax.typeof(leaves[index].value)
             dtype = aval.dtype
             if aval.weak_type and dtypes.holds_kind(expected, dtype):
                 dtype = scalars[index] = dtypes.canonical(expected, dtypes.allows_wide())
-            if dtypes.at_precision(dtype, kernel.compute_dtype) != expected:
-                raise wrong_dtype(kernel.name, leaves[index].name, dtype, expected)
+            if dtypes.at_precision(dtype, callee.compute_dtype) != expected:
+                raise wrong_dtype(callee.name, leaves[index].name, dtype, expected)
     return scalars
 
 
 def _dtypes_for(
-    function: NativeFunction, kernel: Kernel, traced: Sequence[Argument]
+    function: NativeFunction, callee: Callee, traced: Sequence[Argument]
 ) -> Sequence[DType]:
     if isinstance(function.dtypes, Mapping):
         by_label = function.dtypes
@@ -46,7 +46,7 @@ def _dtypes_for(
         )
     if len(expected) != len(traced):
         raise TypeError(
-            f"{kernel.name}: dtypes covers {len(expected)} arguments, but the call has "
+            f"{callee.name}: dtypes covers {len(expected)} arguments, but the call has "
             f"{len(traced)} traced ones ({', '.join(a.name for a in traced)}). Give one each."
         )
     return expected

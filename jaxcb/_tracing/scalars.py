@@ -11,7 +11,7 @@ from jaxcb._base import dtypes
 from jaxcb._base.dtypes import DType
 from jaxcb._model.functions import PythonFunction
 from jaxcb._model.nodes import Operand, Output, Static
-from jaxcb._model.operation import Call, Kernel, Port
+from jaxcb._model.operation import Call, Callee, Port
 from jaxcb._primitive import primitive
 from jaxcb._tracing.arguments import Leaf
 
@@ -26,7 +26,7 @@ def convert(owner: str, leaf: Leaf, dtype: DType) -> jax.Array:
         return value.astype(dtype)
     # A traced number is known only when the program runs.
     call = Call(
-        kernel=Kernel(owner, _NARROW, "numpy", "expand_dims", None, zero_out=False, locks=()),
+        callee=Callee(owner, _NARROW, "numpy", "expand_dims", None, zero_out=False, locks=()),
         operands=(Port(leaf.name, (), value.dtype),),
         results=(Port(leaf.name, (), dtype),),
         positional=(Operand(0), Static(label)),

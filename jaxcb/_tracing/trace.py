@@ -116,8 +116,8 @@ def _with_required_dtypes(
     required: dict[int, Any] = {}
     if loop := result_types.ufunc_dtypes(declaration, arguments, leaves):
         required = {i: dtype for a, dtype in zip(arguments, loop, strict=False) for i in a.operands}
-    elif isinstance(function := declaration.kernel.function, NativeFunction):
-        required = native_dtypes.check_dtypes(function, declaration.kernel, arguments, leaves)
+    elif isinstance(function := declaration.callee.function, NativeFunction):
+        required = native_dtypes.check_dtypes(function, declaration.callee, arguments, leaves)
     return [
         dataclasses.replace(leaf, value=scalars.convert(declaration.name, leaf, required[index]))
         if index in required and jax.typeof(leaf.value).weak_type
@@ -181,7 +181,7 @@ def _describe(
         return nodes.substitute(argument.node, lambda index: writable.get(index, Operand(index)))
 
     return TracedCall(
-        kernel=declaration.kernel,
+        callee=declaration.callee,
         operands=operands,
         results=tuple(ports),
         positional=tuple(passed(a) for a in arguments if a.passing == "position"),

@@ -53,7 +53,7 @@ def check(f: BufferCallback, /, *args: Any, **kwargs: Any) -> Report:
         with debug(), original_errors(), advice.collecting() as warnings:
             subject = Subject(callback._declaration, callback._rules, args, kwargs)
             lines = ["ok: every output is written, and no input is changed"]
-            if subject.kernel.has_side_effect:
+            if subject.callee.has_side_effect:
                 lines.append("skipped: all else, which would repeat the side effect")
             else:
                 lines += consistency.check_function(subject)

@@ -40,7 +40,7 @@ def check_function(subject: Subject) -> Iterator[str]:
             }
         for label, mapped in groups.items():
             check_vmap(subject, subject.name, subject, subject.values, mapped, label)
-        yield f"ok: vmap agrees with a loop (vmap_method={subject.kernel.vmap_method!r})"
+        yield f"ok: vmap agrees with a loop (vmap_method={subject.callee.vmap_method!r})"
 
 
 def check_vmap(
@@ -67,7 +67,7 @@ def check_vmap(
         for i, (x, axis) in enumerate(zip(values, axes, strict=True))
     ]
 
-    method = subject.kernel.vmap_method
+    method = subject.callee.vmap_method
     if method in LOOPED_METHODS:
         cause = (
             "Its calls seem to share state; make it pure, and do not use 'parallel' until it is."

@@ -49,7 +49,7 @@ class Subject:
     def __init__(
         self, declaration: Declaration, rules: Rules, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        self.name, self.kernel = declaration.name, declaration.kernel
+        self.name, self.callee = declaration.name, declaration.callee
         self.random = np.random.default_rng(0)
         self._declaration, self._rules = declaration, rules
         bound, leaves = arguments.flatten(declaration, args, kwargs)
@@ -61,7 +61,7 @@ class Subject:
         found, _ = jax.tree.flatten_with_path(self._invoke(self.values))
         self.result_names = ["the result" + jax.tree_util.keystr(path) for path, _ in found]
         self.results = jax.block_until_ready([_as_numbers(leaf) for _, leaf in found])
-        if self.kernel.has_side_effect:
+        if self.callee.has_side_effect:
             jax.effects_barrier()
 
     def __call__(self, *values: jax.Array) -> list[jax.Array]:
@@ -102,8 +102,8 @@ class Subject:
     def epsilon(self, *values: jax.Array) -> float:
         """The coarsest precision that these values pass through."""
         types = [value.dtype for value in values]
-        if self.kernel.compute_dtype is not None:
-            types.append(self.kernel.compute_dtype)
+        if self.callee.compute_dtype is not None:
+            types.append(self.callee.compute_dtype)
         return max((float(jnp.finfo(t).eps) for t in types if dtypes.is_inexact(t)), default=0.0)
 
     def tolerance(self, *values: jax.Array) -> float:

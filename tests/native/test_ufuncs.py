@@ -12,7 +12,7 @@ from jaxcb import buffer_callback
 from jaxcb._lowering import plan
 from jaxcb._model.functions import PythonFunction
 from jaxcb._model.nodes import Group, Operand, Output
-from jaxcb._model.operation import Call, Kernel, Port
+from jaxcb._model.operation import Call, Callee, Port
 from jaxcb._runtime import ufunc_loops
 
 from support import JAX_ERRORS, VMAP_METHODS, assert_close, raises_in_call, random, run
@@ -53,7 +53,7 @@ def compare(ufunc, dtypes, is_wild):
     found, expected = ([np.zeros(shape, dtype) for dtype in dtypes[ufunc.nin :]] for _ in "ab")
     outputs = tuple(map(Output, range(ufunc.nout)))
     call = Call(
-        Kernel(ufunc.__name__, PythonFunction(ufunc), "auto", "expand_dims", None, False, ()),
+        Callee(ufunc.__name__, PythonFunction(ufunc), "auto", "expand_dims", None, False, ()),
         tuple(Port("x", (), dtype) for dtype in dtypes[: ufunc.nin]),
         tuple(Port("out", (), dtype) for dtype in dtypes[ufunc.nin :]),
         tuple(map(Operand, range(ufunc.nin))),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from jaxcb._model.operation import Code, Function
 from jaxcb._tracing.declaration import Declaration
 
-_KERNEL_OPTIONS = (
+_CALLEE_OPTIONS = (
     "arrays",
     "compute_dtype",
     "vmap_method",
@@ -18,25 +18,25 @@ _KERNEL_OPTIONS = (
 
 def code_of(callback: Declaration, function: Function) -> Code:
     """`function` is the callback's own, perhaps bound to an object."""
-    kernel, given = callback.kernel, callback.options
-    options = {name: getattr(kernel, name) for name in _KERNEL_OPTIONS if name in given}
-    if kernel.copies_inputs or callback.copied:
+    callee, given = callback.callee, callback.options
+    options = {name: getattr(callee, name) for name in _CALLEE_OPTIONS if name in given}
+    if callee.copies_inputs or callback.copied:
         options["copies_inputs"] = True
-    if kernel.calls_jax:
-        options |= {"calls_jax": True, "arrays": kernel.arrays}
-    if kernel.executor is not None:
-        options["arrays"] = kernel.arrays
+    if callee.calls_jax:
+        options |= {"calls_jax": True, "arrays": callee.arrays}
+    if callee.executor is not None:
+        options["arrays"] = callee.arrays
     if given.get("thread_safe") is False:
         options.setdefault("vmap_method", "sequential")
     signature = callback.signature if callback.ufunc is None else None
     result_rank = None
-    if signature and signature.outputs and kernel.vmap_method != "expand_dims":
+    if signature and signature.outputs and callee.vmap_method != "expand_dims":
         result_rank = max(map(len, signature.outputs))
     return Code(
         function=function,
-        options=(*options.items(), ("platform_functions", kernel.platform_functions)),
+        options=(*options.items(), ("platform_functions", callee.platform_functions)),
         fortran=tuple(callback.fortran.items()) if "order" in given else (),
-        locks=kernel.locks,
+        locks=callee.locks,
         result_rank=result_rank,
     )
 
@@ -50,9 +50,9 @@ def check_can_serve(name: str, callback: Declaration, owner: Declaration | None)
         return {
             "inplace": {places.get(str(label), label) for label in declaration.inplace},
             "input_output_aliases": dict(declaration.aliases),
-            "has_side_effect": declaration.kernel.has_side_effect,
-            "ordered": declaration.kernel.ordered,
-            "sharding": declaration.kernel.sharding,
+            "has_side_effect": declaration.callee.has_side_effect,
+            "ordered": declaration.callee.ordered,
+            "sharding": declaration.callee.sharding,
         }
 
     shared = form(owner) if owner else {}
