@@ -106,7 +106,7 @@ void bind_plan(nb::module_& module) {
           "__init__",
           [](Plan* self, uint64_t preferred_key, std::vector<PlannedPort> ports,
              size_t num_operands, size_t batch_rank, size_t loop_rank, bool parallel, bool pure,
-             std::vector<std::shared_ptr<Lock>> locks, nb::object hooks,
+             std::optional<size_t> mask, std::vector<std::shared_ptr<Lock>> locks, nb::object hooks,
              std::optional<PythonTarget> python, std::optional<NativeTarget> native,
              std::shared_ptr<Shortcut> shortcut) {
             Plan& plan = *new (self) Plan;
@@ -116,6 +116,7 @@ void bind_plan(nb::module_& module) {
             plan.loop_rank = loop_rank;
             plan.parallel = parallel;
             plan.pure = pure;
+            plan.mask = mask;
             std::sort(locks.begin(), locks.end());
             locks.erase(std::unique(locks.begin(), locks.end()), locks.end());
             plan.locks = std::move(locks);
@@ -126,8 +127,8 @@ void bind_plan(nb::module_& module) {
             plan.publish(preferred_key);
           },
           "preferred_key"_a, "ports"_a, "num_operands"_a, "batch_rank"_a, "loop_rank"_a,
-          "parallel"_a, "pure"_a, "locks"_a, "hooks"_a, "python"_a.none(), "native"_a.none(),
-          "shortcut"_a.none())
+          "parallel"_a, "pure"_a, "mask"_a.none(), "locks"_a, "hooks"_a, "python"_a.none(),
+          "native"_a.none(), "shortcut"_a.none())
       .def_ro("key", &Plan::key)
       .def("__reduce__",
            [](const Plan&) {

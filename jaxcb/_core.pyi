@@ -164,6 +164,7 @@ class Plan:
         loop_rank: int,
         parallel: bool,
         pure: bool,
+        mask: int | None,
         locks: Sequence[Lock],
         hooks: object,
         python: PythonTarget | None,

@@ -104,6 +104,7 @@ def _plan(
         loop_rank=loop_rank,
         parallel=call.callee.vmap_method == "parallel",
         pure=not call.callee.has_side_effect,
+        mask=call.mask,
         locks=call.callee.locks,
         hooks=hooks,
         python=routes.python,

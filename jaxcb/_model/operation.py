@@ -201,6 +201,8 @@ class Call(Operation):
     #: Decides how returned values are canonicalised.
     x64: bool
     residual: MakesResidual | TakesResidual | None = field(default=None, kw_only=True)
+    #: A boolean operand. A call for which it is all false is skipped, and gives zeros.
+    mask: int | None = field(default=None, kw_only=True)
 
     @property
     def argument_nodes(self) -> Node:

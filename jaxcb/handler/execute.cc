@@ -74,6 +74,17 @@ void prepare_results(const Frame& frame) {
   }
 }
 
+bool skip_if_masked(const Element& element) {
+  const Frame& frame = element.frame();
+  std::vector<char> mask(element.bytes[*frame.plan.mask]);
+  frame.memory.copy(mask.data(), element.data[*frame.plan.mask], mask.size());
+  if (std::any_of(mask.begin(), mask.end(), [](char is_set) { return is_set; })) return false;
+  for (size_t port = frame.plan.num_operands; port < element.data.size(); ++port) {
+    frame.memory.zero(element.data[port], element.bytes[port]);
+  }
+  return true;
+}
+
 /// Under debug(), a function that has both routes takes the one through Python.
 bool is_native(const Plan& plan) { return plan.native && !(plan.python && is_debugging()); }
 
@@ -92,6 +103,7 @@ Outcome run_elements(ThreadState& thread, const Frame& frame, Next next) {
   auto call_each = [&](Callee& callee) {
     for (int64_t position = next(); position >= 0; position = next()) {
       element.seek(position);
+      if (frame.plan.mask && skip_if_masked(element)) continue;
       debug ? call_audited(callee, element) : call_checked(callee, element);
       if (native) thread.signals.check();
     }

@@ -145,6 +145,7 @@ struct Plan {
   size_t loop_rank = 0;   ///< Those of them that the handler loops over.
   bool parallel = false;
   bool pure = true;
+  std::optional<size_t> mask;  ///< A boolean operand. Where it is all false, a call gives zeros.
   std::vector<std::shared_ptr<Lock>> locks;  ///< Sorted, so that all take them in one order.
   nb::object hooks;                          ///< A jaxcb._runtime.hooks.Hooks.
   std::optional<PythonTarget> python;
