@@ -69,7 +69,6 @@ def test_a_pytree_result_of_other_shapes():
 
 
 @eager_and_jit
-@pytest.mark.needs_kernels
 def test_control_flow(mode):
     def program(f, x):
         x, history = jax.lax.scan(lambda x, a: (f(x) * a, f(x)), x, jnp.arange(1.0, 4))

@@ -145,7 +145,6 @@ def test_zero_out(mode):
 
 
 @eager_and_jit
-@pytest.mark.needs_kernels
 def test_signature_broadcasts_leading_axes(mode):
     @buffer_callback(signature="(m,n),(n)->(m)")
     def matvec(a, x, out):

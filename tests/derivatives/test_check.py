@@ -67,7 +67,6 @@ def test_a_jvp_and_a_vjp_that_disagree():
         check(elementwise(np.sin, np.cos, np.sin), 2 * random(5))
 
 
-@pytest.mark.needs_kernels
 def test_a_wrong_factor():
     f = buffer_callback(lambda x: np.fft.fft(x))
     f.def_transpose(lambda y: np.fft.ifft(y), adjoint=True)

@@ -20,7 +20,6 @@ def operator(matrix, **options):
 
 @eager_and_jit
 @pytest.mark.parametrize("adjoint", [False, True])
-@pytest.mark.needs_kernels
 def test_linear_transpose_twice(mode, adjoint):
     a, x, y = random((2, 3), "c8"), random(3, "c8"), random(2, "c8")
     transposed = jax.linear_transpose(operator(a, adjoint=adjoint), x)
@@ -28,7 +27,6 @@ def test_linear_transpose_twice(mode, adjoint):
     assert_close(mode(jax.linear_transpose(transposed, y))((x,)), (np.asarray(a) @ np.asarray(x),))
 
 
-@pytest.mark.needs_kernels
 def test_real_to_complex():
     f = buffer_callback(lambda x: np.fft.fft(x), Type((4,), "c8"))
     f.def_transpose(lambda y: np.fft.ifft(y, norm="forward").real, adjoint=True)
@@ -46,7 +44,6 @@ def test_complex_to_real():
     assert_close(jax.grad(f)(random((), "c8")), jax.grad(jnp.imag)(random((), "c8")))
 
 
-@pytest.mark.needs_kernels
 def test_trilinear_with_a_signature():
     f = buffer_callback(lambda u, a, v: u @ a @ v, signature="(m),(m,n),(n)->()")
     f.def_transpose(lambda ct, a, v: ct * (a @ v))
@@ -86,7 +83,6 @@ def test_an_inplace_transpose():
 
 
 @pytest.mark.parametrize("name", ["cg", "bicgstab"])
-@pytest.mark.needs_kernels
 def test_jaxs_iterative_solvers(name):
     a = np.asarray(random((4, 4))) + 4 * np.eye(4, dtype="f4")
     a = a + a.T if name == "cg" else a
@@ -104,7 +100,6 @@ def test_jaxs_iterative_solvers(name):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.needs_kernels
 def test_lineax_least_squares():
     lineax = pytest.importorskip("lineax")
     a = np.asarray(random((5, 3))) + np.eye(5, 3, dtype="f4")

@@ -299,7 +299,6 @@ def test_a_forward_pass_that_returns_no_pair():
         run(jax.grad(total(sine.f)), random((2,)))
 
 
-@pytest.mark.needs_kernels
 class TestCheck:
     def test_passes_a_right_one(self):
         report = repr(jaxcb.check(Sine().f, random((3,))))

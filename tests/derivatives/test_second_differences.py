@@ -11,7 +11,7 @@ from jaxcb import buffer_callback
 
 from support import assert_close, random, run, xp
 
-pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.needs_kernels]
+pytestmark = pytest.mark.usefixtures("x64")
 
 
 def value(x, np=np):

@@ -93,7 +93,6 @@ def test_a_jacobian_of_the_wrong_shape():
         run(jax.jacfwd(f), random((3,)))
 
 
-@pytest.mark.needs_kernels
 def test_check():
     f, x = energy_of([]), random((3,))
     assert "ok: def_value_and_jacobian in x agrees" in repr(jaxcb.check(f, x))

@@ -10,7 +10,7 @@ from jaxcb import buffer_callback
 
 from support import Type, raises_in_call, run
 
-pytestmark = [pytest.mark.needs_kernels, pytest.mark.filterwarnings("ignore:.* gave NaN")]
+pytestmark = pytest.mark.filterwarnings("ignore:.* gave NaN")
 NAN = np.nan
 
 
