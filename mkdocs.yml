@@ -7,7 +7,11 @@ nav:
   - Install: index.md
   - Declaring a callback: declaring.md
   - Batching and sharding: batching.md
-  - Derivatives: derivatives.md
+  - Derivatives:
+      - Choosing and checking a rule: derivatives.md
+      - Exact rules: exact-rules.md
+      - Linear maps: linear-maps.md
+      - Black boxes: black-boxes.md
   - Ensembles: ensembles.md
   - PyTorch: pytorch.md
   - Errors and checks: errors.md
