@@ -58,6 +58,8 @@ class BufferCallback(Transformable, Generic[Wrapped]):
                 self.__name__, f"{self.__name__}.__wrapped__", self._declaration.callee.locks
             )
         if _compat.is_eager():
+            if (adapt := self._declaration.adapt) is not None:
+                args, kwargs = adapt(self._declaration, args, kwargs)
             return self._eager.run(self, args, kwargs)
         return trace_call(self._declaration, self._rules, args, kwargs)
 

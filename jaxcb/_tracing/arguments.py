@@ -21,6 +21,14 @@ from jaxcb._tracing.declaration import Declaration
 Passing = Literal["position", "keyword", "default"]
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Verbatim:
+    """Within a traced argument, a small value that reaches the function as it is."""
+
+    constant: Static
+
+
 @dataclass(frozen=True)
 class Argument:
     name: str
@@ -62,6 +70,8 @@ def flatten(
 
     A static value may come as a `Static` already.
     """
+    if declaration.adapt is not None:
+        args, kwargs = declaration.adapt(declaration, args, kwargs)
     found = list(slots(declaration, args, kwargs))
     leaves: list[Leaf] = []
     arguments: dict[str, Argument] = {}
@@ -153,9 +163,12 @@ def slots(
 
 
 def _add_leaves(owner: str, argument: str, value: Any, leaves: list[Leaf]) -> Node:
-    found, treedef = jax.tree.flatten_with_path(value)
+    found, treedef = jax.tree.flatten_with_path(value, lambda part: type(part) is Verbatim)
     children: list[Node] = []
     for path, given in found:
+        if type(given) is Verbatim:
+            children.append(given.constant)
+            continue
         if dtypes.is_float0(given):
             children.append(float0_array(given.shape))
             continue

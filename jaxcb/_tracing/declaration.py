@@ -83,6 +83,9 @@ class Declaration:
     fortran: Mapping[Label | None, bool] = dataclasses.field(default_factory=dict)
     #: As they were given.
     options: Options = dataclasses.field(default_factory=Options)
+    #: From the declaration and a call's `args` and `kwargs` to ones that JAX can trace. It may be
+    #: applied to its own answer.
+    adapt: Callable[..., tuple[Any, Any]] | None = None
     #: The calls that have been described, for the next call site with the same types.
     described: Cache = dataclasses.field(default_factory=Cache, init=False)
 
