@@ -37,14 +37,14 @@ test: .venv-test/jaxcb
 test-newest: .venv-newest/jaxcb
 	.venv-newest/bin/$(PYTEST)
 
-# The parts of the CUDA path that run without a GPU, then the suite through CuPy with kernels that
-# do nothing, and through the host route.
+# The parts of the CUDA path that run without a GPU, then the suite through CuPy on a stand-in for
+# one, and through the host route.
 test-cuda: export JAX_PLATFORMS = cpu
 test-cuda: .venv-test-cuda/jaxcb .venv-compiler/jaxcb .venv-test/jaxcb build/cupy13
 	.venv-test-cuda/bin/$(PYTEST) tests/cuda tests/pytorch
 	PYTHONPATH=$(CURDIR)/build/cupy13 .venv-test-cuda/bin/$(PYTEST) tests/cuda/test_entry_point.py
 	.venv-compiler/bin/$(PYTEST) tests/cuda/test_compiler.py
-	.venv-test-cuda/bin/$(PYTEST) --platform no-kernels $(BEHAVIOUR)
+	.venv-test-cuda/bin/$(PYTEST) --platform no-gpu $(BEHAVIOUR)
 	.venv-test/bin/$(PYTEST) --platform via-host
 
 build/cupy13: | .venv-test-cuda/dependencies

@@ -11,6 +11,8 @@ import pytest
 
 from jaxcb._lowering import via_host
 
+import no_gpu
+
 # Most of the suite's time would go into optimising the machine code of tiny programs.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):
@@ -23,9 +25,9 @@ _SCRIPTS = {"run_script", "start_script"}
 def pytest_addoption(parser):
     parser.addoption(
         "--platform",
-        choices=["cpu", "cuda", "via-host", "no-kernels"],
+        choices=["cpu", "cuda", "via-host", "no-gpu"],
         help="by default JAX's own; on the CPU, via-host forces the accelerators' host route, and "
-        "no-kernels runs CuPy with kernels that do nothing",
+        "no-gpu runs the CUDA entry point and CuPy on a stand-in for a GPU",
     )
     parser.addoption("--no-skips", action="store_true", help="count a skip as a failure")
 
@@ -36,19 +38,18 @@ def pytest_configure(config):
     jax.config.update("jax_default_device", jax.devices("cuda" if platform == "cuda" else "cpu")[0])
     if platform == "via-host":
         via_host.is_needed = lambda call, platform: True
-    if platform == "no-kernels":
-        config.pluginmanager.import_plugin("no_kernels")
+    if platform == "no-gpu":
+        no_gpu.runtime()  # Before a test file imports CuPy.
 
 
 def pytest_collection_modifyitems(config, items):
     platform = config.option.platform
     lacking = {
         "cpu_only": platform != "cpu",
-        "needs_kernels": platform == "no-kernels",
         "two_gpus": platform == "cuda" and jax.device_count() < 2,
     }
     unfit = {item for item in items if any(lacking.get(m.name) for m in item.iter_markers())}
-    if platform in ("via-host", "no-kernels"):
+    if platform in ("via-host", "no-gpu"):
         # A new process would not be on this platform, and would only repeat the CPU's test.
         unfit |= {item for item in items if _SCRIPTS & {*item.function.__code__.co_names}}
     config.hook.pytest_deselected(items=list(unfit))
@@ -78,7 +79,25 @@ def _without_skips(config, report):
 
 @pytest.fixture
 def on_gpu(request):
-    return request.config.option.platform in ("cuda", "no-kernels")
+    return request.config.option.platform in ("cuda", "no-gpu")
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Lowers callbacks as for CUDA, and runs them on the stand-in for a GPU."""
+    pytest.importorskip("cupy_backends")
+    no_gpu.lower_as_for_cuda(monkeypatch)
+    runtime = no_gpu.runtime()
+    runtime.operations.clear()
+    runtime.synchronizations = 0
+    yield runtime
+    no_gpu.assert_no_stray_work()
+
+
+@pytest.fixture(autouse=True)
+def _on_the_platform(request):
+    if request.config.option.platform == "no-gpu":
+        request.getfixturevalue("stand_in")
 
 
 @pytest.fixture

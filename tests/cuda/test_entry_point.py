@@ -12,11 +12,10 @@ from jax.sharding import PartitionSpec as P
 import jaxcb
 from jaxcb import CallbackError, buffer_callback, native_callback
 
+from no_gpu import STREAM
 from support import VMAP_METHODS, Type, assert_close, eager_and_jit, raises_in_call, random, run, xp
 
-pytestmark = pytest.mark.usefixtures("runtime")
-
-STREAM = 0x5000
+pytestmark = pytest.mark.usefixtures("stand_in")
 
 
 def copy(x, out):
@@ -24,7 +23,7 @@ def copy(x, out):
 
 
 @eager_and_jit
-def test_cupy_arrays_over_xlas_buffers_with_no_synchronisation(mode, runtime, no_gpu):
+def test_cupy_arrays_over_xlas_buffers_with_no_synchronisation(mode, stand_in, driver):
     seen = []
 
     @buffer_callback
@@ -36,15 +35,15 @@ def test_cupy_arrays_over_xlas_buffers_with_no_synchronisation(mode, runtime, no
         seen.extend([x.data.ptr, out.data.ptr])
         copy(x, out)
 
-    x, before = random((2, 3)), no_gpu.count_synchronizations()
+    x, before = random((2, 3)), driver.count_synchronizations()
     y = run(mode(f), x)
     assert_close(y, x)
     assert seen == [x.unsafe_buffer_pointer(), y.unsafe_buffer_pointer()]
-    assert runtime.operations == [(0, STREAM)]
-    assert (runtime.synchronizations, no_gpu.count_synchronizations()) == (0, before)
+    assert stand_in.operations == [(0, STREAM)]
+    assert (stand_in.synchronizations, driver.count_synchronizations()) == (0, before)
 
 
-def test_each_device_has_its_own_stream_current_and_temporaries_use_it(runtime):
+def test_each_device_has_its_own_stream_current_and_temporaries_use_it(stand_in):
     @buffer_callback
     def through_a_temporary(x, out):
         temporary = xp().empty_like(x)
@@ -54,7 +53,7 @@ def test_each_device_has_its_own_stream_current_and_temporaries_use_it(runtime):
     with jax.set_mesh(jax.make_mesh((4,), ("i",))):
         x = jax.device_put(random(8), P("i"))
         assert_close(jax.jit(jax.vmap(through_a_temporary))(x), x)
-    assert sorted(runtime.operations) == [(d, STREAM + d) for d in range(4) for _ in range(4)]
+    assert sorted(stand_in.operations) == [(d, STREAM + d) for d in range(4) for _ in range(4)]
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -103,10 +102,10 @@ def test_inplace_fortran_order_and_zero_out():
     assert_close(f(u), expected)
 
 
-def test_a_returned_result_is_copied_on_the_stream(runtime):
+def test_a_returned_result_is_copied_on_the_stream(stand_in):
     f = buffer_callback(lambda x: x[1], Type((3,), "f4"))
     assert_close(f(random((2, 3))), random((2, 3))[1])
-    assert (runtime.operations, runtime.synchronizations) == ([(0, STREAM)], 0)
+    assert (stand_in.operations, stand_in.synchronizations) == ([(0, STREAM)], 0)
     with raises_in_call(CallbackError, r"returned float32\[2\]"):
         run(f, random((2, 2)))
 
@@ -149,11 +148,11 @@ def test_a_traceback_holds_no_device_array():
     assert not caught.traceback[-1].locals
 
 
-def test_debug_synchronises_and_finds_mistakes(no_gpu):
-    before = no_gpu.count_synchronizations()
+def test_debug_synchronises_and_finds_mistakes(driver):
+    before = driver.count_synchronizations()
     with jaxcb.debug():
         assert_close(run(buffer_callback(copy), random(3)), random(3))
-        assert no_gpu.count_synchronizations() > before
+        assert driver.count_synchronizations() > before
         with raises_in_call(CallbackError, "only part of out: element 2"):
             run(buffer_callback(lambda x, out: copy(x[:2], out[:2])), random(3))
         with raises_in_call(CallbackError, "changed its read-only input x"):
@@ -197,15 +196,15 @@ def test_numpy_code_goes_through_the_host():
     assert "xla_ffi_python_cpu_callback" in program.lower(random(3)).as_text()
 
 
-def test_native_functions_get_the_stream(no_gpu):
+def test_native_functions_get_the_stream(driver):
     options = {"result_shape_dtypes": Type((), "i4"), "dtypes": (), "platform": "cuda"}
-    by_default = native_callback(no_gpu.stream_third, **options)
+    by_default = native_callback(driver.stream_third, **options)
     by_name = native_callback(
-        no_gpu.stream_first, arguments=lambda stream, out: (stream, out), **options
+        driver.stream_first, arguments=lambda stream, out: (stream, out), **options
     )
     assert by_default() == by_name() == STREAM
     with pytest.raises(ValueError, match="platform='cpu', but the program is compiled for cuda"):
-        native_callback(no_gpu.stream_third, dtypes="f4")(1.0)
+        native_callback(driver.stream_third, dtypes="f4")(1.0)
 
 
 def test_lowering_fails_with_the_remedy(monkeypatch):
@@ -218,11 +217,11 @@ def test_lowering_fails_with_the_remedy(monkeypatch):
         buffer_callback(copy)(1.0)
 
 
-def test_each_call_waits_for_the_default_stream_without_the_host(no_gpu):
-    before = no_gpu.count_waits_for_default_stream(), no_gpu.count_synchronizations()
+def test_each_call_waits_for_the_default_stream_without_the_host(driver):
+    before = driver.count_waits_for_default_stream(), driver.count_synchronizations()
     run(jax.jit(lambda x: buffer_callback(copy)(buffer_callback(copy)(x))), random(3))
-    assert no_gpu.count_waits_for_default_stream() == before[0] + 2
-    assert no_gpu.count_synchronizations() == before[1]
+    assert driver.count_waits_for_default_stream() == before[0] + 2
+    assert driver.count_synchronizations() == before[1]
 
 
 def test_a_misaligned_element_is_a_view_so_that_an_fft_copies_it():

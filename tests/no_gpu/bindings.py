@@ -1,49 +1,39 @@
-"""Runs the real CUDA entry point and real CuPy under `jit` on the CPU.
-
-Only the calls that reach a GPU are replaced, by ones that work on host memory and are recorded.
-So all of CuPy's own code runs, but its kernels do nothing.
-"""
+"""Replaces the functions through which CuPy reaches the CUDA runtime and the driver."""
 
 import ctypes
-import functools
-import pathlib
+import itertools
 import sys
-import tempfile
-import threading
 from ctypes import c_int, c_size_t, c_void_p
 
-import jax
+from no_gpu import compiler
 
-from jaxcb import _core
-from jaxcb._lowering import lowering
-from jaxcb._model import pointers
-
-from support import compile_library
+_ALIGNMENT = 512
 
 
 class Runtime:
     """Methods with the names and parameters of CuPy's bindings of the CUDA runtime."""
 
-    def __init__(self):
+    def __init__(self, driver):
         #: The device and stream of each copy or fill.
         self.operations = []
         self.synchronizations = 0
-        self._thread = threading.local()
+        self._driver = driver
         self._blocks = {}
+        self._new_streams = itertools.count(0x9000)
 
-    def getDevice(self) -> c_int:
-        return getattr(self._thread, "device", 0)
+    def note_work_on(self, stream):
+        self.operations.append((self._driver.getDevice(), stream))
+        self._driver.note_work_on(c_void_p(stream))
 
     def getDeviceCount(self) -> c_int:
         return 4
 
-    def setDevice(self, device: c_int):
-        self._thread.device = device
-
     def malloc(self, size: c_size_t) -> c_void_p:
-        block = ctypes.create_string_buffer(size)
-        self._blocks[ctypes.addressof(block)] = block
-        return ctypes.addressof(block)
+        """Full of NaN, so that nothing passes for having been zero by luck."""
+        block = ctypes.create_string_buffer(b"\xff" * (size + _ALIGNMENT))
+        address = ctypes.addressof(block) + -ctypes.addressof(block) % _ALIGNMENT
+        self._blocks[address] = block
+        return address
 
     def free(self, pointer: c_void_p):
         del self._blocks[pointer]
@@ -51,17 +41,24 @@ class Runtime:
     def memcpyAsync(
         self, to: c_void_p, source: c_void_p, size: c_size_t, _: c_int, stream: c_void_p
     ):
-        self.operations.append((self.getDevice(), stream))
+        self.note_work_on(stream)
         ctypes.memmove(to, source, size)
 
     def memsetAsync(self, to: c_void_p, value: c_int, size: c_size_t, stream: c_void_p):
-        self.operations.append((self.getDevice(), stream))
+        self.note_work_on(stream)
         ctypes.memset(to, value, size)
 
     def streamIsCapturing(self, stream: c_void_p) -> c_int:
         return 0
 
+    def streamCreateWithFlags(self, flags: c_int) -> c_void_p:
+        return next(self._new_streams)
+
+    def streamDestroy(self, stream: c_void_p):
+        pass
+
     def streamSynchronize(self, stream: c_void_p):
+        self._driver.note_work_on(c_void_p(stream))
         self.synchronizations += 1
 
     def deviceSynchronize(self):
@@ -71,8 +68,12 @@ class Runtime:
         """The digits of the compute capability, or a limit."""
         return {75: 9, 76: 0}.get(attribute, 1024)
 
+    def getDeviceProperties(self, device: c_int):
+        return {"warpSize": 32}
+
     def memcpy(self, to: c_void_p, source: c_void_p, size: c_size_t):
         self.synchronizations += 1
+        self.note_work_on(0)
         ctypes.memmove(to, source, size)
 
     def pointerGetMemoryType(self, pointer: c_void_p) -> c_int:
@@ -102,13 +103,10 @@ class Runtime:
 
 
 class Driver:
-    """Loads modules whose kernels do nothing."""
+    """The same for the driver. A module here is the address of its one function."""
 
-    def moduleLoadData(self, *image) -> c_void_p:
-        return 1
-
-    def moduleGetFunction(self, *module_and_name) -> c_void_p:
-        return 1
+    def moduleGetFunction(self, module: c_void_p) -> c_void_p:
+        return module
 
     def moduleUnload(self, *module):
         pass
@@ -116,60 +114,47 @@ class Driver:
     def funcGetAttribute(self, *attribute_and_function) -> c_int:
         return 1024
 
-    def launchKernel(self, *arguments):
-        pass
+
+_set_pointer = ctypes.PYFUNCTYPE(c_int, ctypes.py_object, c_void_p)(
+    ("PyCapsule_SetPointer", ctypes.pythonapi)
+)
 
 
-def _replace(bindings, replacements):
+def _replace(bindings, replacements, compiled):
     """CuPy's modules read this table of C functions when they are imported."""
     table = bindings.__pyx_capi__
-    assert "cupy" not in sys.modules
-    set_pointer = ctypes.PYFUNCTYPE(c_int, ctypes.py_object, c_void_p)(
-        ("PyCapsule_SetPointer", ctypes.pythonapi)
-    )
     for name in vars(type(replacements)).keys() & table.keys():
         method = getattr(replacements, name)
         types = dict(method.__annotations__)
         function = ctypes.CFUNCTYPE(types.pop("return", ctypes.py_object), *types.values())(method)
         # CuPy frees memory until the interpreter is gone.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(function))
-        set_pointer(table[name], ctypes.cast(function, c_void_p))
+        _set_pointer(table[name], ctypes.cast(function, c_void_p))
         setattr(bindings, name, method)
+    for function in compiled:
+        _set_pointer(table[function.__name__], ctypes.cast(function, c_void_p))
+        setattr(bindings, function.__name__, function)
 
 
-@functools.cache
-def runtime():
-    """Gives CuPy the stand-ins, and returns the one for its runtime."""
+def install(library):
+    assert "cupy" not in sys.modules
     from cupy_backends.cuda.api import driver, runtime
 
-    _replace(runtime, replacements := Runtime())
-    _replace(driver, Driver())
+    library.setDevice.restype = library.launchKernel.restype = ctypes.py_object
+    _replace(runtime, replacements := Runtime(library), [library.getDevice, library.setDevice])
+    _replace(driver, Driver(), [library.launchKernel])
     import cupy
 
-    cupy.cuda.compiler._compile_module_with_cache = lambda *args, **kwargs: _empty_module(cupy)
+    class Module(cupy.cuda.function.Module):
+        def __init__(self, source, options=(), *args, **kwargs):
+            self._source, self._options = source, options
+
+        def get_function(self, name):
+            self.ptr = compiler.kernel(self._source, name, self._options)
+            return cupy.cuda.function.Function(self, name)
+
+    cupy.cuda.compiler._compile_module_with_cache = lambda *args, **kwargs: Module(*args, **kwargs)
+    # CUB comes compiled for GPUs. Without it, CuPy generates its own reductions and scans.
+    cupy._core.set_routine_accelerators([])
+    cupy._core.set_reduction_accelerators([])
     return replacements
-
-
-def _empty_module(cupy):
-    module = cupy.cuda.function.Module()
-    module.load(b"")
-    return module
-
-
-@functools.cache
-def driver():
-    """Builds and loads the stand-in for the driver."""
-    with tempfile.TemporaryDirectory() as folder:
-        flags = [f"-I{jax.ffi.include_dir()}", "-Wl,-soname,libcuda.so.1"]
-        source = pathlib.Path(__file__).with_suffix(".cc")
-        library = ctypes.CDLL(compile_library(source, f"{folder}/no_gpu.so", *flags))
-    library.set_cuda_entry(c_void_p(pointers.as_pointer(_core.cuda_handler)))
-    library.set_holds_gil(ctypes.pythonapi.PyGILState_Check)
-    jax.ffi.register_ffi_target("with_stream", jax.ffi.pycapsule(library.with_stream), "cpu")
-    return library
-
-
-def lower_as_for_cuda(monkeypatch):
-    runtime(), driver()
-    monkeypatch.setattr(lowering, "platform_of", lambda ctx, call: "cuda")
-    monkeypatch.setitem(lowering.TARGETS, "cuda", "with_stream")

@@ -1,5 +1,7 @@
-// Stands in for the GPU, and for nothing else: a stream for jaxcb's real CUDA entry point, and
-// the driver functions that it calls, on host memory. Linked with the driver's soname.
+// A stream for jaxcb's real CUDA entry point, the driver functions that it calls, and those that
+// CuPy calls for each launch. All work on host memory, and check the stream that they are given.
+#include <Python.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
@@ -7,6 +9,7 @@
 #include <cstring>
 #include <utility>
 
+#include "threads.h"
 #include "xla/ffi/api/c_api.h"
 
 namespace {
@@ -17,17 +20,20 @@ constexpr int kInvalid = 400;
 void* const kLegacyStream = reinterpret_cast<void*>(1);
 
 XLA_FFI_Error* (*cuda_entry)(XLA_FFI_CallFrame*);
+/// XLA's, during a call.
 thread_local void* current_stream;
+thread_local int current_device;
+std::atomic<int> launches;
+std::atomic<int> strays;
 std::atomic<int> synchronizations;
 std::atomic<int> waits_for_default_stream;
 thread_local int pushed_contexts;
 thread_local void* recorded_on;
-int (*holds_gil)();
 
 int check_stream(void* stream) { return stream == current_stream ? 0 : kInvalid; }
 
 // A wait with the GIL held can deadlock two devices.
-int check_blocking(void* stream) { return holds_gil() ? kInvalid : check_stream(stream); }
+int check_blocking(void* stream) { return PyGILState_Check() ? kInvalid : check_stream(stream); }
 
 XLA_FFI_Error* get_stream(XLA_FFI_Stream_Get_Args* args) {
   args->stream = current_stream;
@@ -39,7 +45,8 @@ XLA_FFI_Error* get_stream(XLA_FFI_Stream_Get_Args* args) {
 extern "C" {
 
 void set_cuda_entry(XLA_FFI_Error* (*entry)(XLA_FFI_CallFrame*)) { cuda_entry = entry; }
-void set_holds_gil(int (*check)()) { holds_gil = check; }
+int count_launches() { return launches; }
+int take_stray_count() { return strays.exchange(0); }
 int count_waits_for_default_stream() { return waits_for_default_stream; }
 int count_synchronizations() { return synchronizations; }
 
@@ -47,13 +54,40 @@ XLA_FFI_Error* with_stream(XLA_FFI_CallFrame* call) {
   if (call->extension_start) return cuda_entry(call);
   XLA_FFI_DeviceOrdinal_Get_Args device{sizeof(device), nullptr, call->ctx, 0};
   call->api->XLA_FFI_DeviceOrdinal_Get(&device);
-  current_stream = reinterpret_cast<void*>(kFirstStream + device.device_ordinal);
+  void* stream = reinterpret_cast<void*>(kFirstStream + device.device_ordinal);
+  void* outer = std::exchange(current_stream, stream);
 
   XLA_FFI_Api api = *call->api;
   api.XLA_FFI_Stream_Get = get_stream;
   XLA_FFI_CallFrame frame = *call;
   frame.api = &api;
-  return cuda_entry(&frame);
+  XLA_FFI_Error* error = cuda_entry(&frame);
+  current_stream = outer;
+  return error;
+}
+
+void note_work_on(uintptr_t stream) {
+  bool is_xlas = stream == kFirstStream + current_device && !check_stream((void*)stream);
+  strays += current_stream && !is_xlas;
+}
+
+// The next three have the parameters of CuPy's bindings.
+int getDevice() { return current_device; }
+
+PyObject* setDevice(int device) {
+  current_device = device;
+  Py_RETURN_NONE;
+}
+
+PyObject* launchKernel(Kernel kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x,
+                       unsigned y, unsigned z, unsigned, uintptr_t stream, void** parameters) {
+  if (!grid_x || !grid_y || !grid_z || !(x * y * z) || x * y * z > kMostThreads) {
+    return PyErr_Format(PyExc_RuntimeError, "CUDA_ERROR_INVALID_VALUE: a bad grid or block");
+  }
+  ++launches;
+  note_work_on(stream);
+  run_grid(kernel, parameters, {grid_x, grid_y, grid_z}, {x, y, z});
+  Py_RETURN_NONE;
 }
 
 int cuMemsetD8Async(void* data, unsigned char value, size_t bytes, void* stream) {
