@@ -1,7 +1,8 @@
-"""Puts a callback together from a program, its result types and its rules."""
+"""Puts a callback together from a PyTorch function, its result types and its rules."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -16,44 +17,61 @@ from jaxcb._base.cache import Cache
 from jaxcb._model import nodes
 from jaxcb._model.functions import PythonFunction
 from jaxcb._model.operation import LOOPED_METHODS
-from jaxcb._torch import autograd, rules
+from jaxcb._torch import autograd, results, rules
+from jaxcb._torch.adapting import Adapter
+from jaxcb._torch.arguments import Arguments
+from jaxcb._torch.forward_mode import Tangents
+from jaxcb._torch.function import TorchFunction
 from jaxcb._torch.inference import ResultTypes
-from jaxcb._torch.program import Forms, Program
 from jaxcb._tracing.declaration import Options, declare
 from jaxcb.callback import BufferCallback
 
 
-def assemble(name: str, fn: Any, result_shape_dtypes: Any, options: Options) -> BufferCallback:
-    program, forms = Program(name, fn), Forms()
+def assemble(
+    name: str, fn: Any, result_shape_dtypes: Any, options: Options, *, is_users: bool = True
+) -> BufferCallback:
+    function = TorchFunction(name, fn, is_users=is_users)
+    types, function.keeps_classes = results.as_declared(result_shape_dtypes)
+    names = list(function.signature.parameters)
 
     def whole_batch(*args: Any, **kwargs: Any) -> Any:
-        run = rules.Run(program, forms, args, kwargs)
+        run = rules.Run(function, args, kwargs)
         return run.result(run(run.tensors))
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        run = rules.Run(program, forms, args, kwargs)
+        run = rules.Run(function, args, kwargs)
+        if uncopied:
+            run.let_go_of_params()
         return run.result(run.record()), run
 
     is_looped = options.get("vmap_method") in (None, "sequential_unrolled", *LOOPED_METHODS)
-    function: Any = program.as_function() if is_looped else whole_batch
+    plain: Any = function.for_values() if is_looped else whole_batch
     if inspect.isfunction(fn):
-        functools.update_wrapper(function, fn, updated=())
-    function.__signature__ = forward.__signature__ = program.signature()  # type: ignore[attr-defined]
+        functools.update_wrapper(plain, fn, updated=())
+    plain.__signature__ = forward.__signature__ = function.signature  # type: ignore[attr-defined]
 
-    inferred = ResultTypes(program, forms)
-    types = inferred if result_shape_dtypes is None else result_shape_dtypes
-    defaults: Options = {"arrays": "torch", "copy_inputs": not program.is_pointwise}
-    declaration = declare(name, PythonFunction(function), types, defaults | options)
-    declaration = forms.declaration = declaration.with_callee(
-        widens_indices=True, records_gradients=True
+    defaults: Options = {"arrays": "torch", "copy_inputs": not function.is_pointwise}
+    declaration = declare(
+        name,
+        PythonFunction(plain),
+        ResultTypes(function) if types is None else types,
+        defaults | options,
     )
+    declaration = function.forms.declaration = dataclasses.replace(
+        declaration.with_callee(widens_indices=True, records_gradients=True),
+        adapt=Adapter(function.signature, function.model),
+    )
+    is_copied = declaration.callee.copies_inputs or names[0] in declaration.copied
+    uncopied = () if function.model is None or is_copied else (names[0],)
 
-    callback = BufferCallback(declaration, function)
-    callback.def_fwd(forward)
-    callback.def_jvp(rules.jvp, needs=(), symbolic_zeros=True)
-    callback.def_vjp(rules.vjp, needs=(), symbolic_zeros=True, adjoint=True)
+    callback = BufferCallback(declaration, plain)
+    callback.def_fwd(forward, copy_inputs=tuple(names[1:]) if uncopied else True)
+    callback.def_jvp(rules.jvp, needs=uncopied, symbolic_zeros=True)
+    callback.def_vjp(rules.vjp, needs=uncopied, symbolic_zeros=True, adjoint=True)
     extended = callback._rules.newest_first
-    callback._rules.add(_AutogradAgain(wrt=None, is_joint=False, extends=extended, program=program))
+    callback._rules.add(
+        _AutogradAgain(wrt=None, is_joint=False, extends=extended, function=function)
+    )
     return callback
 
 
@@ -61,7 +79,7 @@ def assemble(name: str, fn: Any, result_shape_dtypes: Any, options: Options) -> 
 class _AutogradAgain(SecondOrderRule):
     """A first derivative is a PyTorch function too, and so gets a callback of its own."""
 
-    program: Program
+    function: TorchFunction
     known: Cache = field(default_factory=Cache)
 
     def first_derivative(self, jacobian: Jacobian) -> Callable[..., Any]:
@@ -71,14 +89,15 @@ class _AutogradAgain(SecondOrderRule):
         return made
 
     def _make(self, jacobian: Jacobian) -> BufferCallback:
-        program, call = self.program, jacobian.call
-        name, outputs = program.name, jacobian.outputs
+        function, call = self.function, jacobian.call
+        name, outputs = function.name, jacobian.outputs
         seen = jacobian.at_compute_precision().results
 
         def flat(tensors: Sequence[Any]) -> list[Any]:
             args = [nodes.realize(node, tensors) for node in call.positional]
             kwargs = {key: nodes.realize(node, tensors) for key, node in call.keywords}
-            return jax.tree.leaves(program.on_copies(args, kwargs, tensors))
+            arguments = Arguments(function.forms, args, kwargs)
+            return jax.tree.leaves(function(arguments, arguments.leaves))
 
         def derivative(primals: Sequence[Any], linear: Sequence[Any]) -> list[Any]:
             zeros = {
@@ -87,16 +106,17 @@ class _AutogradAgain(SecondOrderRule):
             }
             if not jacobian.transposed:
                 inputs = jacobian.inputs
-                return list(autograd.Tangents.apply(name, flat, inputs, zeros, *primals, *linear))
+                return list(Tangents.apply(name, flat, inputs, zeros, *primals, *linear))
             with autograd.twice_differentiable(primals):
                 graph = autograd.Graph(name, flat, primals, outputs)
             # JAX's transpose is the conjugate of PyTorch's adjoint.
             given = {i: value.conj() for i, value in zip(jacobian.inputs, linear, strict=True)}
             found = graph.adjoint(given, outputs, is_differentiable=True)
-            return [found.get(index, zero).conj() for index, zero in zeros.items()]
+            return [found.get(index, zero).to_dense().conj() for index, zero in zeros.items()]
 
         types = [jax.ShapeDtypeStruct(port.shape, port.dtype) for port in jacobian.results]
-        callback = assemble(name, derivative, types, {"compute_dtype": call.callee.compute_dtype})
+        options: Options = {"compute_dtype": call.callee.compute_dtype}
+        callback = assemble(name, derivative, types, options, is_users=False)
         callee = call.callee
         callback._declare(
             callback._declaration.with_callee(locks=callee.locks, nan_on=callee.nan_on)

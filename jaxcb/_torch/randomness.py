@@ -15,6 +15,7 @@ from jaxcb._base.errors import CallbackError
 from jaxcb._torch.modules import SHARED_STATE
 
 _CPU = torch.default_generator
+_CPU_STATE = ctypes.c_char * _CPU.get_state().numel()
 
 
 def generators() -> list[Any]:
@@ -23,13 +24,18 @@ def generators() -> list[Any]:
     return [_CPU]
 
 
-def states() -> list[bytes]:
+def _cpu_state() -> bytes:
     """As bytes, which compare many times faster than tensors."""
-    found = []
-    for generator in generators():
-        state = generator.get_state()
-        found.append(ctypes.string_at(state.data_ptr(), state.numel()))
+    state = _CPU.get_state()
+    found: bytes = _CPU_STATE.from_address(state.data_ptr()).raw
     return found
+
+
+def _all_states() -> tuple[bytes, ...]:
+    return _cpu_state(), *(x.get_state().numpy().tobytes() for x in generators()[1:])
+
+
+states: Callable[[], object] = _all_states if torch.version.cuda else _cpu_state
 
 
 @contextlib.contextmanager
@@ -55,9 +61,9 @@ class _Draws(TorchDispatchMode):  # type: ignore[misc]
     operation: Any = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        before = states() if torch.Tag.nondeterministic_seeded in func.tags else []
+        before = states() if torch.Tag.nondeterministic_seeded in func.tags else None
         result = func(*args, **(kwargs or {}))
-        if before and states() != before:
+        if before is not None and states() != before:
             self.operation = self.operation or func
         return result
 
@@ -65,7 +71,7 @@ class _Draws(TorchDispatchMode):  # type: ignore[misc]
 def refuse_draws(name: str, run: Callable[[], Any]) -> None:
     """Another thread may be what changed a generator, so this runs the code again, and watches."""
     draws = _Draws()
-    with SHARED_STATE, draws:
+    with SHARED_STATE, torch.compiler.set_stance("force_eager"), draws:
         run()
     if draws.operation is not None:
         raise CallbackError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,21 +14,26 @@ from jaxcb._base.errors import CallbackError
 from jaxcb._model.operation import LOOPED_METHODS
 from jaxcb._runtime.context import context
 from jaxcb._torch import autograd
+from jaxcb._torch.arguments import Arguments, is_inexact
 from jaxcb._torch.autograd import Graph, Tensors
-from jaxcb._torch.program import Arguments, Forms, Program, is_inexact
+from jaxcb._torch.forward_mode import PushForward
+from jaxcb._torch.function import TorchFunction
+
+#: In bytes. For a smaller gradient, a hook costs more than it saves.
+_LEAST_SINK = 2**17
 
 
 class Run:
     """One call as a flat function. It is the residual, and holds the graph."""
 
-    def __init__(self, program: Program, forms: Forms, args: Any, kwargs: Any) -> None:
-        self._program, self.arguments = program, Arguments(forms, args, kwargs)
-        method = forms.declaration.callee.vmap_method
+    def __init__(self, function: TorchFunction, args: Any, kwargs: Any) -> None:
+        self._function, self.arguments = function, Arguments(function.forms, args, kwargs)
+        method = function.forms.declaration.callee.vmap_method
         self._is_vectorised = method not in LOOPED_METHODS
         self.batch, self.tensors = self._current_batch(), self.arguments.leaves
         if self.batch and kwargs.get("rng_key") is not None:
             raise CallbackError(
-                f"{program.name}: rng_key seeds one element, but vmap_method={method!r} runs a "
+                f"{function.name}: rng_key seeds one element, but vmap_method={method!r} runs a "
                 "batch at once. Use 'sequential'."
             )
         if self.batch:
@@ -36,15 +41,19 @@ class Run:
             self.tensors = [_spread(x, self.batch) for x in self.tensors]
         self._structure: Any = None
         self._graph: Graph | None = None
+        self._push_forward: tuple[list[int], PushForward] | None = None
+        #: Whether `params` are aliases, of buffers that a rule may find elsewhere.
+        self._has_aliases = False
 
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
         function = self._element
+        axes = [0 if isinstance(x, torch.Tensor) else None for x in tensors] if self.batch else []
         for _ in self.batch:
-            function = torch.vmap(function)
-        return function(tensors)
+            function = torch.vmap(function, (axes,))
+        return function(list(tensors))
 
     def _element(self, tensors: Sequence[Any]) -> list[Any]:
-        result = self._program.on_copies(*self.arguments.rebuilt(tensors), tensors)
+        result = self._function(self.arguments, tensors)
         leaves: list[Any]
         leaves, self._structure = jax.tree_util.default_registry.flatten(result)
         return leaves
@@ -60,13 +69,32 @@ class Run:
         pairs = zip(places, _with_nones(tree), strict=True)
         return {index: leaf for index, leaf in pairs if leaf is not None}
 
+    def let_go_of_params(self) -> None:
+        """For `params` over XLA's own buffers, which the graph must not hold."""
+        self._has_aliases = bool(self._function.lets_go) and not self.batch
+        for index in self.arguments.first:
+            tensor = self.tensors[index]
+            self.tensors[index] = _alias(tensor) if self._has_aliases else tensor.clone()
+
+    def at(self, primals: Sequence[Any]) -> Run:
+        """An alias is valid only while a rule has the same values at the same address."""
+        if not self._has_aliases:
+            return self
+        params = jax.tree.leaves(primals[0])
+        if all(a.data_ptr() == b.data_ptr() for a, b in zip(params, self.tensors, strict=False)):
+            return self
+        moved = copy.copy(self)
+        moved.tensors = [*map(_alias, params), *self._detached()[len(params) :]]
+        moved._graph = moved._push_forward = None
+        return moved
+
     def record(self) -> Sequence[Any]:
         """It is not yet known which inputs the derivative is in."""
         for index, tensor in enumerate(self.tensors):
             if is_inexact(tensor) and index not in self.arguments.constant:
                 tensor.requires_grad_()
         try:
-            graph = Graph(self._program.name, self, self.tensors)
+            graph = Graph(self._function.name, self, self.tensors)
         except CallbackError:
             raise
         except RuntimeError:  # An input may be one that PyTorch refuses to differentiate.
@@ -76,25 +104,36 @@ class Run:
         return graph.outputs
 
     def pull_back(self, cotangents: Tensors, out: Tensors) -> None:
-        name, wanted = self._program.name, list(out)
-        graph = self._graph or Graph(name, self, self.tensors, wanted)
+        name, wanted = self._function.name, list(out)
+        graph = self._graph or Graph(name, self, self._detached(), wanted)
+
+        def adjoint(given: Tensors, buffers: Tensors) -> Tensors:
+            sinks = {index: x for index, x in buffers.items() if x.nbytes >= _LEAST_SINK}
+            return graph.adjoint(given, wanted, sinks=sinks)
+
         try:
-            self._apply(lambda given: graph.adjoint(given, wanted), cotangents, out)
+            self._apply(adjoint, cotangents, out)
         except RuntimeError as error:
             if isinstance(error, CallbackError) or not autograd.is_about_missing_derivative(error):
                 raise
             raise autograd.MissingDerivative(name, error, "a derivative of this order") from error
 
     def push_forward(self, tangents: Tensors, out: Tensors) -> None:
-        linear = functools.partial(
-            autograd.push_forward, self._program.name, self, self._detached()
-        )
-        self._apply(linear, tangents, out)
+        moved, known = list(tangents), self._push_forward
+        if known is None or known[0] != moved:
+            # A copy, so that no cycle keeps the graph alive.
+            function = copy.copy(self)
+            function._push_forward = None
+            linear = PushForward(
+                self._function.name, function, self._detached(), moved, self._graph
+            )
+            known = self._push_forward = moved, linear
+        self._apply(lambda given, _: known[1](given), tangents, out)
 
-    def _apply(self, linear: Callable[[Tensors], Tensors], given: Tensors, out: Tensors) -> None:
+    def _apply(self, linear: Callable[..., Tensors], given: Tensors, out: Tensors) -> None:
         batch = self._current_batch()
         if not batch:
-            _write(linear(given), out)
+            _write(linear(given, out), out)
             return
         # A rule's batch is the function's, after any axes of its own, such as those of jacrev.
         shape = (math.prod(batch) // max(math.prod(self.batch), 1), *self.batch)
@@ -104,26 +143,36 @@ class Run:
         }
         out = {index: value.view(shape + value.shape[len(batch) :]) for index, value in out.items()}
         for row in range(shape[0]):
-            found = linear({index: value[row].contiguous() for index, value in given.items()})
-            _write(found, {index: value[row] for index, value in out.items()})
+            buffers = {index: value[row] for index, value in out.items()}
+            _write(linear({i: x[row].contiguous() for i, x in given.items()}, buffers), buffers)
 
     def _detached(self) -> list[Any]:
-        return [tensor.detach() for tensor in self.tensors]
+        return [x.detach() if isinstance(x, torch.Tensor) else x for x in self.tensors]
 
     def _current_batch(self) -> tuple[int, ...]:
         return context().batch_shape if self._is_vectorised else ()
 
 
 def _spread(tensor: Any, batch: tuple[int, ...]) -> Any:
-    return tensor.expand(batch + tensor.shape[len(batch) :]).contiguous() if batch else tensor
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
+    return tensor.expand(batch + tensor.shape[len(batch) :]).contiguous()
+
+
+def _alias(tensor: Any) -> Any:
+    """A tensor over the same memory, which it does not keep alive."""
+    address, size = tensor.data_ptr(), tensor.nbytes
+    storage = torch._C._construct_storage_from_data_pointer(address, tensor.device, size)
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
 
 
 def _write(values: Tensors, out: Tensors) -> None:
     for index, buffer in out.items():
-        if (value := values.get(index)) is not None:
-            buffer.copy_(value.detach() if value.requires_grad else value)
-        else:
+        if (value := values.get(index)) is None:
             buffer.zero_()
+        elif value is not buffer:
+            value = value.to_dense() if value.is_sparse else value
+            buffer.copy_(value.detach() if value.requires_grad else value)
 
 
 def _with_nones(tree: Any) -> list[Any]:
@@ -131,8 +180,8 @@ def _with_nones(tree: Any) -> list[Any]:
 
 
 def jvp(primals: Any, tangents: Any, out: Any, residual: Run) -> None:
-    residual.push_forward(residual.arguments.by_leaf(tangents), residual.by_output(out))
+    residual.at(primals).push_forward(residual.arguments.by_leaf(tangents), residual.by_output(out))
 
 
 def vjp(primals: Any, cotangent: Any, out: Any, residual: Run) -> None:
-    residual.pull_back(residual.by_output(cotangent), residual.arguments.by_leaf(out))
+    residual.at(primals).pull_back(residual.by_output(cotangent), residual.arguments.by_leaf(out))

@@ -1,0 +1,134 @@
+"""What code does, besides building a graph, while its graph is recorded.
+
+Code that calls autograd itself, as a potential does for its forces, cuts the graph unless it passes
+`create_graph=True`. A derivative through such a cut would be zero, so it is an error.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
+
+from jaxcb._base.errors import CallbackError
+from jaxcb._torch.modules import Swap
+
+_GRAD = torch.autograd.grad
+_READ_GRAD = torch.Tensor.grad.__get__
+_WATCHED = {
+    *(_GRAD, _READ_GRAD, torch.autograd.backward),
+    *(torch.Tensor.backward, torch.Tensor.register_hook),
+}
+
+
+class Recording:
+    def __init__(self, name: str) -> None:
+        self.name, self.is_open = name, True
+        #: The backward pass needs them again, for checkpointed blocks and adjoint solvers.
+        self.swaps: list[Swap] = []
+        self.has_hooks = False
+        self.calls_autograd = False
+        #: The shapes of the leaves, other than its arguments, in which the code differentiates.
+        self.detached: set[Any] = set()
+        #: The identities of the tensors among the arguments, `params` aside.
+        self.arguments: set[int] = set()
+
+    def check_outputs(self, outputs: Iterable[Any]) -> None:
+        if self.calls_autograd and not all(output.requires_grad for output in outputs):
+            raise self.cut("a result is detached from the graph")
+
+    def check_inputs(self, reached: Collection[Any], unreached: Sequence[Any]) -> None:
+        lost = (x for x in unreached if id(x) in self.arguments and x.shape in self.detached)
+        if self.detached and (not reached or next(lost, None) is not None):
+            raise self.cut("it does so in a detached tensor")
+
+    def cut(self, reason: str) -> CallbackError:
+        return CallbackError(
+            f"{self.name} calls autograd itself, and {reason}, so its own derivative would be "
+            "wrong. Have it differentiate in its arguments themselves, with create_graph=True; a "
+            "module often does so after train(). For what is meant to be constant, use .detach() "
+            "within the code, jax.lax.stop_gradient on a result, or nondiff_argnames."
+        )
+
+
+class _Recordings(threading.local):
+    def __init__(self) -> None:
+        #: Outermost first. They nest when a derivative is differentiated.
+        self.open: list[Recording] = []
+
+
+recordings = _Recordings()
+
+
+class _Cut(torch.autograd.Function):  # type: ignore[misc]
+    """A gradient with no graph, which depends on `sources` all the same."""
+
+    @staticmethod
+    def forward(recording: Recording, gradient: Any, *sources: Any) -> Any:
+        return gradient.detach()
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Sequence[Any], output: Any) -> None:
+        context.recording = inputs[0]
+
+    @staticmethod
+    def backward(context: Any, cotangent: Any) -> tuple[None, ...]:
+        if not context.recording.is_open:
+            raise context.recording.cut("leaves out create_graph=True")
+        return (None,) * len(context.needs_input_grad)
+
+
+class InnerAutograd(TorchFunctionMode):  # type: ignore[misc]
+    """Fills in the innermost recording, while the user's code runs."""
+
+    def __init__(self, arguments: Any, params: Any) -> None:
+        super().__init__()
+        self._recording, self._given = recordings.open[-1], (arguments, params)
+        #: What the code has called `backward` on.
+        self._roots: list[Any] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _WATCHED:
+            return self._watched(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+    def _watched(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is torch.Tensor.register_hook:
+            self._recording.has_hooks = True
+            return func(*args, **kwargs)
+        if func == _READ_GRAD:
+            gradient = func(*args)
+            if gradient is None or not self._roots:
+                return gradient
+            self._note(args)
+            return self._marked(gradient, self._roots)
+        # The code's own pass must not free the graph that is being recorded.
+        found = func(*args, **kwargs | {"retain_graph": True})
+        sources = _tensors((args[0], kwargs.get("grad_outputs"), kwargs.get("gradient")))
+        if func is not _GRAD:
+            self._roots += [] if kwargs.get("create_graph") else sources
+            return found
+        self._note(_tensors(args[1]))
+        if kwargs.get("create_graph"):
+            return found
+        return tuple(self._marked(gradient, sources) for gradient in found)
+
+    def _note(self, variables: Sequence[Any]) -> None:
+        recording, (arguments, params) = self._recording, self._given
+        recording.calls_autograd = True
+        recording.arguments = set(map(id, _tensors(arguments)))
+        given = recording.arguments | set(map(id, _tensors(params)))
+        recording.detached |= {x.shape for x in variables if x.is_leaf and id(x) not in given}
+
+    def _marked(self, gradient: Any, sources: Sequence[Any]) -> Any:
+        if gradient is None or not torch.is_grad_enabled():
+            return gradient
+        return _Cut.apply(self._recording, gradient, *sources)
+
+
+def _tensors(tree: Any) -> list[Any]:
+    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
