@@ -1,4 +1,4 @@
-"""`memoize`: a bounded cache for functions of host arrays."""
+"""`memoize`: a bounded cache for functions of arrays."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from jaxcb import _core
 from jaxcb._base.portable import Portable
 from jaxcb._model import functions
 from jaxcb._model.nodes import Static
+from jaxcb.device.cupy_arrays import is_cupy_array
 
 R = TypeVar("R")
 
@@ -45,7 +46,7 @@ class Memoized(Portable, Generic[R]):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> R:
         leaves, treedef = jax.tree.flatten((args, kwargs))
-        leaves = [self._on_host(leaf) for leaf in leaves]
+        leaves = [self._comparable(leaf) for leaf in leaves]
         key = (treedef, *map(_key, leaves))
         device = _device()
         with self._guard:
@@ -89,19 +90,22 @@ class Memoized(Portable, Generic[R]):
             self._hits = self._misses = 0
         dropped.clear()
 
-    def _on_host(self, leaf: Any) -> Any:
+    def _comparable(self, leaf: Any) -> Any:
         is_host_buffer = isinstance(leaf, _core.Buffer) and leaf.__dlpack_device__()[0] == 1
         if is_host_buffer or isinstance(leaf, jax.Array):
             return np.asarray(leaf)
         if isinstance(leaf, np.ndarray):
             if not leaf.dtype.hasobject and not isinstance(leaf, np.ma.MaskedArray):
                 return leaf
-        elif isinstance(leaf, Hashable) and not hasattr(leaf, "__dlpack__"):
+        elif is_cupy_array(leaf) or (
+            isinstance(leaf, Hashable) and not hasattr(leaf, "__dlpack__")
+        ):
             return leaf
+        library = type(leaf).__module__.partition(".")[0]
         raise TypeError(
-            f"{functions.name_of(self._function)}: memoize got a {type(leaf).__name__}, whose "
-            "contents it cannot compare. Pass plain NumPy arrays or hashable values, and build "
-            "other objects inside the function."
+            f"{functions.name_of(self._function)}: memoize got an object of type "
+            f"{type(leaf).__name__} from {library}, whose contents it cannot compare. Pass plain "
+            "NumPy or CuPy arrays, or hashable values, and build other objects inside the function."
         )
 
 
@@ -112,11 +116,13 @@ class _Failed(Exception):
 def _key(leaf: Any) -> Hashable:
     if isinstance(leaf, np.ndarray):
         return leaf.dtype, leaf.shape, leaf.tobytes()
+    if is_cupy_array(leaf):
+        return leaf.device.id, _key(leaf.get())
     return Static(leaf)
 
 
 def _private_copy(leaf: Any) -> Any:
-    return leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf
+    return leaf.copy(order="K") if isinstance(leaf, np.ndarray) or is_cupy_array(leaf) else leaf
 
 
 def _device() -> Hashable:
@@ -131,11 +137,12 @@ def memoize(
     fn: int | None = None, *, maxsize: int | None = 4
 ) -> Callable[[Callable[..., R]], Memoized[R]]: ...
 def memoize(fn: Callable[..., Any] | int | None = None, *, maxsize: int | None = 4) -> Any:
-    """`functools.lru_cache` for functions of host arrays.
+    """`functools.lru_cache` for functions of NumPy or CuPy arrays.
 
     It is how a callback and its rules share a factorisation or a plan. Arrays are keyed by their
     bits, shape and dtype, and the function gets private copies that it may keep. The result is
-    thread-safe, and has `cache_info()` and `cache_clear()`.
+    thread-safe, and has `cache_info()` and `cache_clear()`. A CuPy array is copied to the host to
+    be compared, which waits for the current stream.
 
     Args:
         fn: The function. Without it, the call returns a decorator.

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
+import sys
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxcb._base.dtypes import DType
@@ -14,6 +15,10 @@ from jaxcb._core import ArrayKind, ArrayLibrary, Buffer
 from jaxcb.host.library import Library
 
 _FFT_ALIGNMENT = 16
+
+
+def is_cupy_array(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,32 @@ class _XlaStream:
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
+
+
+class _Scope:
+    """Makes a stream and its device current, and then restores what was, whatever has changed."""
+
+    __slots__ = ("_cuda", "_outer_device", "_outer_stream", "_stream")
+
+    def __init__(self, cuda: Any, stream: Any) -> None:
+        self._cuda, self._stream = cuda, stream
+        self._outer_device = cuda.runtime.getDevice()
+        if self._outer_device != stream.device_id:
+            cuda.runtime.setDevice(stream.device_id)
+        self._outer_stream = cuda.get_current_stream(stream.device_id)
+        # After a mere use(), a `with` block in the function would end on the default stream.
+        stream.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        runtime, device = self._cuda.runtime, self._stream.device_id
+        if runtime.getDevice() != device:
+            runtime.setDevice(device)
+        # This goes back to the enclosing `with` block's stream, and not to one that use() chose.
+        self._stream.__exit__()
+        if self._cuda.get_current_stream(device) is not self._outer_stream:
+            self._outer_stream.use()
+        if self._outer_device != device:
+            runtime.setDevice(self._outer_device)
 
 
 class CuPy(Library):
@@ -73,29 +104,22 @@ class CuPy(Library):
         return dtype.type.__module__ == "numpy"
 
     def enter_scope(self, device_id: int, stream: int) -> Any:
-        try:
-            return self._streams[device_id, stream].__enter__()
-        except (KeyError, RuntimeError):  # CuPy refuses a stream unless its device is current.
-            pass
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.xp.cuda.Device(device_id))
-            stack.enter_context(self._stream(device_id, stream))
-            return stack.pop_all()
+        adopted = self._streams.get((device_id, stream))
+        if adopted is None:
+            adopted = self._streams[device_id, stream] = self._adopt(device_id, stream)
+        return _Scope(self.xp.cuda, adopted)
 
-    def _stream(self, device_id: int, pointer: int) -> Any:
-        """Call with the device current."""
-        stream = self._streams.get((device_id, pointer))
-        if stream is None:
-            cuda = self.xp.cuda
-            if hasattr(cuda.Stream, "from_external"):
-                stream = cuda.Stream.from_external(_XlaStream(pointer))
-                stream.device_id = device_id  # Or CuPy would accept it on any device.
-            else:
-                stream = cuda.ExternalStream(pointer, device_id)
-            self._streams[device_id, pointer] = stream
+    def _adopt(self, device_id: int, handle: int) -> Any:
+        cuda = self.xp.cuda
+        if not hasattr(cuda.Stream, "from_external"):
+            return cuda.ExternalStream(handle, device_id)
+        stream = cuda.Stream.from_external(_XlaStream(handle))
+        stream.device_id = device_id  # Or CuPy would accept it on any device.
         return stream
 
     def as_array(self, value: Any) -> Any:
+        if isinstance(value, list | tuple) and any(map(is_cupy_array, jax.tree.leaves(value))):
+            return self.xp.stack([self.xp.asarray(self.as_array(item)) for item in value])
         return value if isinstance(value, self.xp.ndarray) else np.asarray(value)
 
     def address_of(self, value: Any) -> int | None:

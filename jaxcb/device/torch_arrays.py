@@ -6,6 +6,7 @@ import contextlib
 import functools
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxcb._base import dtypes
@@ -73,12 +74,20 @@ class Torch(Library):
                 stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(self._records))
             if self._on_device:
+                # The thread that PyTorch keeps for a device's backward passes would wait for the
+                # locks that this one holds, and has no context() either.
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                 stack.enter_context(cuda.device(device_id))
                 stack.enter_context(cuda.stream(cuda.ExternalStream(stream, device_id)))
             return stack.pop_all()
 
     def as_array(self, value: Any) -> Any:
-        return value if isinstance(value, self.xp.Tensor) else self.xp.from_numpy(np.array(value))
+        torch = self.xp
+        if isinstance(value, list | tuple) and any(map(torch.is_tensor, jax.tree.leaves(value))):
+            # NumPy takes no tensor that is on a device, or that has a gradient.
+            device = "cuda" if self._on_device else "cpu"
+            return torch.stack([self.as_array(item).to(device) for item in value])
+        return value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
 
     def dtype_of(self, array: Any) -> DType:
         return dtypes.from_torch(array.dtype)

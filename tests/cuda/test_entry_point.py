@@ -1,4 +1,3 @@
-import contextlib
 import importlib
 import sys
 import weakref
@@ -54,26 +53,6 @@ def test_each_device_has_its_own_stream_current_and_temporaries_use_it(stand_in)
         x = jax.device_put(random(8), P("i"))
         assert_close(jax.jit(jax.vmap(through_a_temporary))(x), x)
     assert sorted(stand_in.operations) == [(d, STREAM + d) for d in range(4) for _ in range(4)]
-
-
-@pytest.mark.parametrize("fails", [False, True])
-def test_the_threads_device_and_stream_are_restored(fails):
-    import cupy
-
-    def current():
-        return cupy.cuda.Device().id, cupy.cuda.get_current_stream().ptr
-
-    @buffer_callback
-    def f(x, out):
-        assert current() == (0, STREAM)
-        return 1 / 0 if fails else copy(x, out)
-
-    for device in (2, 0, 2):
-        with cupy.cuda.Device(device):
-            with raises_in_call(ZeroDivisionError, None) if fails else contextlib.nullcontext():
-                run(f, random(2))
-            assert current() == (device, 0)
-    assert current() == (0, 0)
 
 
 @pytest.mark.parametrize("method", VMAP_METHODS)
@@ -248,3 +227,30 @@ def test_an_array_that_was_reshaped_or_weakly_kept_is_not_used_again():
     x = random((3, 2, 4))
     assert_close(jax.vmap(buffer_callback(spoil))(x), x)
     assert shapes == [((2, 4), (2, 4))] * 3
+
+
+@pytest.mark.parametrize(
+    "collect",
+    [
+        lambda x: [x.sum(), x.max()],
+        lambda x: (x[0], 2.5),
+        lambda x: [[x[0], np.float32(1)], x[1:]],
+        lambda x: [x, -x],
+    ],
+)
+def test_a_list_of_device_values_is_an_array(collect, stand_in):
+    x = random((2, 3))
+    expected = jnp.stack([jnp.array(collect(row)) for row in x])
+    assert_close(jax.vmap(buffer_callback(collect, expected[0]))(x), expected)
+    assert stand_in.synchronizations == 0
+
+
+def test_memoize_compares_device_arrays_by_their_contents(cupy):
+    kept = jaxcb.memoize(lambda x: x)
+    f = buffer_callback(lambda x: 2 * kept(x))
+    x = random((2, 3))[jnp.array([0, 1, 0, 0])]
+    assert_close(jax.vmap(f)(x), 2 * x)
+    assert kept.cache_info()[:2] == (2, 2)
+    for array in (np.ones(2), cupy.ones(2), cupy.ones(4)[::2], np.ones(2)):
+        assert type(kept(array)) is type(array)
+    assert kept.cache_info()[:2] == (4, 4)

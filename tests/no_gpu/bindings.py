@@ -54,6 +54,12 @@ class Runtime:
     def streamCreateWithFlags(self, flags: c_int) -> c_void_p:
         return next(self._new_streams)
 
+    def streamCreate(self) -> c_void_p:
+        return next(self._new_streams)
+
+    def streamCreateWithPriority(self, flags: c_int, priority: c_int) -> c_void_p:
+        return next(self._new_streams)
+
     def streamDestroy(self, stream: c_void_p):
         pass
 
