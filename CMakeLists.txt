@@ -27,13 +27,15 @@ nanobind_add_module(_core NOMINSIZE LTO NB_SUPPRESS_WARNINGS
   jaxcb/handler/ffi.cc
   jaxcb/handler/interpreter.cc
   jaxcb/handler/interrupts.cc
-  jaxcb/handler/native_call.cc
+  jaxcb/handler/native_route.cc
   jaxcb/handler/plan.cc
   jaxcb/handler/python_call.cc
+  jaxcb/handler/python_route.cc
+  jaxcb/handler/running_call.cc
   jaxcb/handler/shared_work.cc
   jaxcb/host/entry.cc
   jaxcb/host/numpy_views.cc
-  jaxcb/host/ufunc_loop.cc)
+  jaxcb/host/ufunc_route.cc)
 target_include_directories(_core PRIVATE "${PROJECT_SOURCE_DIR}")
 target_include_directories(_core SYSTEM PRIVATE "${JAXLIB_DIR}/include" ${Python_NumPy_INCLUDE_DIRS})
 target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})
@@ -49,3 +51,13 @@ if(JAXCB_SANITIZE)
 endif()
 
 install(TARGETS _core LIBRARY DESTINATION jaxcb)
+
+# Writing the type stub means importing the module, which these builds do not allow.
+if(NOT JAXCB_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+  # Python has no name for a capsule's type before 3.13.
+  set(STUB_PATTERNS "${CMAKE_CURRENT_BINARY_DIR}/stub_patterns")
+  file(WRITE "${STUB_PATTERNS}" "(?P<name>[a-z]+_handler)$:\n    \\name: object\n")
+  nanobind_add_stub(_core_stub MODULE _core OUTPUT _core.pyi DEPENDS _core INCLUDE_PRIVATE
+                    PATTERN_FILE "${STUB_PATTERNS}" PYTHON_PATH $<TARGET_FILE_DIR:_core>)
+  install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_core.pyi" DESTINATION jaxcb)
+endif()

@@ -8,7 +8,7 @@ JAX ?= jax
 PYTEST_FLAGS ?=
 BENCH_FLAGS ?=
 
-SOURCES := pyproject.toml CMakeLists.txt $(shell find jaxcb -type f ! -name '*.pyc' ! -name '*.so')
+SOURCES := pyproject.toml CMakeLists.txt $(shell find jaxcb -type f ! -name '*.pyc' ! -name '*.so' ! -name '*.pyi')
 CXX_SOURCES := $(shell find jaxcb tests -name '*.cc' -o -name '*.h')
 PYTEST := pytest -q -n auto --maxprocesses 4 --dist loadgroup $(PYTEST_FLAGS)
 BEHAVIOUR := tests/calls tests/derivatives tests/safety
@@ -65,7 +65,7 @@ test-package: $(PIP)
 sanitize: .venv-test/dependencies
 	tools/sanitize .venv-test $(PIP) $(PYTEST_FLAGS)
 
-lint: .venv-lint/dependencies
+lint: .venv-lint/dependencies jaxcb/_core.pyi
 	.venv-lint/bin/ruff check .
 	.venv-lint/bin/ruff format --check .
 	.venv-lint/bin/clang-format --dry-run --Werror $(CXX_SOURCES)
@@ -80,7 +80,7 @@ bench: .venv-docs/jaxcb
 bench-cupy: .venv-test-cuda/jaxcb
 	JAX_PLATFORMS=cpu .venv-test-cuda/bin/python benchmarks/without_gpu.py
 
-docs: .venv-docs/dependencies
+docs: .venv-docs/dependencies jaxcb/_core.pyi
 	.venv-docs/bin/mkdocs build --strict --quiet
 
 # Saves the new outputs in the notebooks.
@@ -89,7 +89,7 @@ notebooks: .venv-docs/jaxcb
 		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
 clean:
-	rm -rf .venv-* build dist site
+	rm -rf .venv-* build dist site jaxcb/_core.pyi
 
 PYTHON_OF = $(if $(filter newest,$*),$(NEWEST_PYTHON),$(PYTHON))
 REQUIREMENTS_OF = $(if $(filter newest,$*),--group test jax,--group $* $(JAX:%="%"))
@@ -116,6 +116,10 @@ $(PIP):
 build/wheel-%: $(SOURCES) | $(PIP)
 	rm -rf $@ && $(PYTHON_OF) -m venv --without-pip $@/builder
 	$(PIP) --python $@/builder wheel --quiet --no-deps --wheel-dir $@ . || (rm -rf $@ && false)
+
+# The build writes the core's type stub, which mypy and the manual read in the source tree.
+jaxcb/_core.pyi: build/wheel-default
+	$(PYTHON) -c "import sys, zipfile; zipfile.ZipFile(sys.argv[1]).extract('$@')" $</*.whl
 
 INSTALL_WHEEL = $(call PIP_INSTALL,$(@D)) --no-deps --force-reinstall $</*.whl && touch $@
 

@@ -53,7 +53,7 @@ class BufferCallback(Transformable, Generic[Wrapped]):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Calls the function, and returns its result as JAX arrays."""
-        if _core.current_call():
+        if _core.current_site():
             check_nested(
                 self.__name__, f"{self.__name__}.__wrapped__", self._declaration.callee.locks
             )
@@ -87,14 +87,13 @@ class BufferCallback(Transformable, Generic[Wrapped]):
 
 def check_nested(name: str, plain: str, locks: Sequence[_core.Lock]) -> None:
     """For a callback that is called while another runs on this thread."""
-    call = _core.current_call()
-    assert call is not None
-    if not call[0].calls_jax:
+    site = _core.current_site()
+    if not site.calls_jax:
         raise CallbackError(
             f"{name} was called inside another callback, which must not call JAX. Call {plain} "
             "there instead, or declare the outer one with calls_jax=True."
         )
-    if not set(locks).isdisjoint(call[0].locks):
+    if not set(locks).isdisjoint(site.locks):
         raise CallbackError(
             f"{name} was called inside itself or one of its rules, and would wait for its own "
             f"lock. Call {plain} there instead, or declare it with thread_safe=True."

@@ -126,8 +126,8 @@ def _private_copy(leaf: Any) -> Any:
 
 
 def _device() -> Hashable:
-    call = _core.current_call()
-    return (call[0].platform, call[1]) if call else ("cpu", 0)
+    site = _core.current_site()
+    return (site.platform, _core.current_run()[1]) if site else ("cpu", 0)
 
 
 @overload

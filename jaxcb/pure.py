@@ -55,7 +55,7 @@ def pure_callback(
         **kwargs: Pytrees of arrays for the callback.
     """
     require_callable("pure_callback", callback)
-    if _core.current_call():
+    if _core.current_site():
         check_nested("pure_callback", functions.name_of(callback), locks=())
     leaves, treedef = jax.tree.flatten(result_shape_dtypes, is_leaf=has_type)
     if not all(map(has_type, leaves)):

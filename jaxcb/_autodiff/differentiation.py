@@ -53,18 +53,19 @@ def _call_jvp(
     call = operation.call if isinstance(operation, ForwardPass) else operation
     groups = by_direct_rule(call, list(tangents))
     deferred = groups.pop(None, [])
-    jacobian = Jacobian.of(call, deferred, is_reverse=is_reverse) if deferred else None
+    running = operation if isinstance(operation, ForwardPass) else None
+    jacobian = (
+        Jacobian.of(call, deferred, is_reverse=is_reverse, running=running) if deferred else None
+    )
     direct = [(rule, own) for rule, own in groups.items() if rule is not None]
 
     forward_passes = [
-        operation if isinstance(operation, ForwardPass) else None,
+        running,
         jacobian and jacobian.forward_pass,
         *(rule.forward_pass(call) for rule, _ in direct),
     ]
     point = Point(call, operands, batch_rank, next(filter(None, forward_passes), None))
-    parts = (
-        [operation.extra_tangents(point, tangents)] if isinstance(operation, ForwardPass) else []
-    )
+    parts = [running.extra_tangents(point, tangents)] if running else []
     parts += [rule.tangents(point, {i: tangents[i] for i in own}) for rule, own in direct]
     if jacobian is not None:
         parts.append(jacobian.apply(point, [tangents[index] for index in deferred]))
@@ -127,4 +128,4 @@ for _primitive in primitive.PRIMITIVES:
     ad.primitive_jvps[_primitive] = _jvp
     ad.primitive_transposes[_primitive] = _transpose
     _compat.before_reverse_mode(_primitive, _prepare_reverse_mode)
-    _compat.JET_RULES[_primitive] = _refuse_taylor_mode
+    _compat.def_jet(_primitive, _refuse_taylor_mode)

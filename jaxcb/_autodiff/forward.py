@@ -9,17 +9,16 @@ from typing import Self
 
 import jax
 
-from jaxcb._autodiff.rule import CodeRule, ForwardPass
-from jaxcb._model.nodes import Static
-from jaxcb._model.operation import Call, MakesResidual, Port
+from jaxcb._autodiff.rule import CodeRule, ForwardPass, Rule
+from jaxcb._autodiff.values import conform
+from jaxcb._model.operation import Call, Port
 from jaxcb._model.parameters import Label
 from jaxcb._primitive import primitive
-from jaxcb._runtime.residuals import TICKET_DTYPE, TICKET_SHAPE, ResidualStore
+from jaxcb._residuals import calls
+from jaxcb._residuals.store import ResidualStore
 from jaxcb._tracing.arguments import Argument
 from jaxcb._tracing.declaration import Declaration
 from jaxcb._tracing.origin import Origin, TracedCall
-
-TICKET = Port("the residual's ticket", TICKET_SHAPE, TICKET_DTYPE)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -45,7 +44,7 @@ class ForwardRule(CodeRule):
         labels = () if isinstance(self.copy_inputs, bool) else self.copy_inputs
         named = {i for a in call.origin.primals if a.is_in(labels) for i in a.operands}
         own = call.run_by(self.code)
-        return dataclasses.replace(
+        own = dataclasses.replace(
             own,
             callee=dataclasses.replace(
                 own.callee,
@@ -56,24 +55,65 @@ class ForwardRule(CodeRule):
                 dataclasses.replace(port, copied=port.copied or index in named)
                 for index, port in enumerate(own.operands)
             ),
-            results=(*own.results, TICKET),
-            residual=MakesResidual(Static(self.store)),
         )
+        return calls.making(own, self.store)
+
+
+def declared_beside(rule: Rule, origin: Origin) -> ForwardRule | None:
+    """The `def_fwd` whose residual a rule takes.
+
+    Declarations come in sets, and a new set begins when something is declared again. A rule belongs
+    to the `def_fwd` of its set, or else to the one before. One that has a set to itself replaces
+    the one before.
+    """
+    sets: list[dict[object, Rule]] = []
+    for other in reversed(origin.rules.newest_first if origin.rules else ()):
+        if isinstance(other, ForwardRule) or other.names("residual"):
+            if not sets or (other.kind, other.wrt) in sets[-1]:
+                sets.append({})
+            sets[-1][other.kind, other.wrt] = other
+    found, is_past_rule = None, False
+    for rules in sets:
+        for forward in (other for other in rules.values() if isinstance(other, ForwardRule)):
+            if found and is_past_rule and len(rules) > 1:
+                return found
+            found = forward
+        is_past_rule |= rule in rules.values()
+    return found
+
+
+class _Demand:
+    """Whether a transposition has made a rule take the residual, by the time of lowering."""
+
+    is_made = False
 
 
 @dataclass(frozen=True)
 class Forward(ForwardPass):
-    """The call's results, and a ticket for the residual."""
+    """The call's results, and then what stands for the residual."""
 
     call: TracedCall
     rule: ForwardRule
+    #: Set if only a rule of the other mode would take the residual.
+    demand: _Demand | None = None
 
     def __str__(self) -> str:
         return f"fwd({self.call})"
 
     @property
     def results(self) -> tuple[Port, ...]:
-        return (*self.call.results, TICKET)
+        return calls.with_ticket(self.call.results)
+
+    def on_demand(self) -> Forward:
+        return dataclasses.replace(self, demand=_Demand())
+
+    def require(self) -> None:
+        if self.demand:
+            self.demand.is_made = True
 
     def expand(self, operands: Sequence[jax.Array], batch_rank: int) -> Sequence[jax.Array]:
-        return primitive.bind(self.rule.call_for(self.call), operands, batch_rank)
+        own = self.rule.call_for(self.call)
+        if self.demand is None or self.demand.is_made:
+            return primitive.bind(own, operands, batch_rank)
+        deferred = conform({0: calls.deferred_ticket(own, batch_rank)}, operands, batch_rank)
+        return [*primitive.bind(self.call, operands, batch_rank), deferred[0]]

@@ -56,8 +56,8 @@ class Jacobian(LinearAtPoint):
     """The Jacobian of a call, or its transpose.
 
     Its operands are the call's operands `saved`, then the call's results if a rule wants them,
-    then a ticket if one wants a residual. After those come the tangents of `perturbed` or, when
-    transposed, the cotangents of `live`.
+    then the last result of `forward_pass` if there is one. After those come the tangents of
+    `perturbed` or, when transposed, the cotangents of `live`.
     """
 
     call: TracedCall
@@ -68,14 +68,26 @@ class Jacobian(LinearAtPoint):
     perturbed: tuple[int, ...]
     live: tuple[int, ...]
     transposed: bool = False
-    #: Whether it runs the forward pass itself, and has no operands for results or a ticket.
+    #: Whether it runs the forward pass itself, and has no operands for what that gives.
     is_self_contained: bool = False
+    #: Each rule's own forward pass, as it was when the derivative was traced.
+    passes: tuple[tuple[Rule, ForwardPass], ...] = ()
+    #: For each `vmap` since then, the outermost first: whether the forward pass lacks its axis.
+    is_direction: tuple[bool, ...] = ()
 
     @classmethod
     def of(
-        cls, call: TracedCall, perturbed: Sequence[int], *, is_reverse: bool = False
+        cls,
+        call: TracedCall,
+        perturbed: Sequence[int],
+        *,
+        is_reverse: bool = False,
+        running: ForwardPass | None = None,
     ) -> Jacobian:
-        """`is_reverse` says that it is going to be transposed."""
+        """`is_reverse` says that it is going to be transposed. Without it, that may still happen.
+
+        `running` is a forward pass that the program has already.
+        """
         origin = call.origin
         rules = tuple(declared(origin, DeferredRule))
         names = origin.names(perturbed)
@@ -84,7 +96,14 @@ class Jacobian(LinearAtPoint):
             for chosen in (choose(origin, rules, "forward"), choose(origin, rules, "reverse"))
         )
         used = forward | reverse
-        forward_pass = next(filter(None, [rule.forward_pass(call) for rule in used]), None)
+        passes = {rule: own for rule in used if (own := rule.forward_pass(call))}
+        expected = reverse if is_reverse or len(forward) == 0 else forward
+        wanted = next((passes[rule] for rule in expected if rule in passes), None)
+        forward_pass = wanted or next((own.on_demand() for own in passes.values()), None)
+        if running and forward_pass and running.rule is forward_pass.rule:
+            forward_pass = running
+        if wanted and forward_pass:
+            forward_pass.require()
         # A residual may have to be computed again, and so may everything for a second derivative.
         if forward_pass or declared(origin, FiniteDifferenceRule):
             saved = list(range(len(call.operands)))
@@ -101,6 +120,7 @@ class Jacobian(LinearAtPoint):
             forward_pass,
             tuple(perturbed),
             inexact(call.results),
+            passes=tuple(passes.items()),
         )
 
     def __str__(self) -> str:
@@ -131,6 +151,20 @@ class Jacobian(LinearAtPoint):
         if self.transposed:
             return dataclasses.replace(self, live=kept_inputs, perturbed=kept_outputs)
         return dataclasses.replace(self, live=kept_outputs, perturbed=kept_inputs)
+
+    def flipped(self) -> Jacobian:
+        mode: Mode = "forward" if self.transposed else "reverse"
+        if self.forward_pass and any(
+            mode in rule.modes and own.rule is self.forward_pass.rule for rule, own in self.passes
+        ):
+            self.forward_pass.require()
+        return super().flipped()
+
+    def with_batch_axis(self, is_mapped: Sequence[bool]) -> Jacobian:
+        if self.forward_pass is None or self.is_self_contained:
+            return self
+        is_new = not is_mapped[self.point_size - 1]
+        return dataclasses.replace(self, is_direction=(is_new, *self.is_direction))
 
     def pruned(self, used: Sequence[bool]) -> tuple[Jacobian, Sequence[bool]]:
         outputs = [position for position, is_used in enumerate(used) if is_used]
@@ -163,11 +197,18 @@ class Jacobian(LinearAtPoint):
         call, count = self.call, len(self.saved)
         saved = dict(zip(self.saved, operands, strict=False))
         forward_pass = self.forward_pass
+        if forward_pass and self.is_self_contained:
+            own = (own for rule, own in self.passes if rule in self.operands_by_rule())
+            forward_pass = next(own, None)
+            if call.callee.vmap_method == "broadcast_all":
+                saved = conform(saved, operands, batch_rank)
         if forward_pass is not None:  # Its call may have been given another precision.
             forward_pass = dataclasses.replace(forward_pass, call=call)  # type: ignore[type-var]
         point = Point(call, [*map(saved.get, range(len(call.operands)))], batch_rank, forward_pass)
+        point.passes = dict(self.passes)
         if not self.is_self_contained:
             point.computed[forward_pass or call] = operands[count : self.point_size]
+            point.direction_axes = [axis for axis, is_new in enumerate(self.is_direction) if is_new]
         return point
 
     def _check_saved(self, rule: DeferredRule) -> None:

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from inspect import Parameter
 from typing import ClassVar, Self
 
-from jaxcb._autodiff.forward import TICKET, Forward, ForwardRule
-from jaxcb._autodiff.rule import CodeRule, DeferredRule, Point, declared
+from jaxcb._autodiff.forward import Forward, declared_beside
+from jaxcb._autodiff.rule import CodeRule, DeferredRule, Point
 from jaxcb._autodiff.rule_builder import RuleBuilder
 from jaxcb._autodiff.values import Values
 from jaxcb._model.nodes import Node, Static
-from jaxcb._model.operation import Residual
 from jaxcb._model.parameters import Label
+from jaxcb._residuals import calls
 from jaxcb._tracing.declaration import Declaration
 from jaxcb._tracing.origin import TracedCall
 
@@ -38,7 +38,7 @@ class _OneModeRule(CodeRule, DeferredRule):
         if not self.names("residual"):
             return None
         name = f"{call}.def_{self.kind}"
-        for rule in declared(call.origin, ForwardRule):
+        if rule := declared_beside(self, call.origin):
             if self.code.options:
                 raise TypeError(
                     f"{name}: the rule is a callback, which cannot take a residual. Give a plain "
@@ -55,12 +55,14 @@ class _OneModeRule(CodeRule, DeferredRule):
 
     def _run(self, builder: RuleBuilder, point: Point, positional: list[Node], out: Node) -> Values:
         keywords = builder.keywords(point)
-        forward = self.forward_pass(point.call)
-        if forward is None:
+        own, made = point.passes.get(self), point.forward_pass
+        if not (isinstance(own, Forward) and isinstance(made, Forward)):
             return builder.run(positional, keywords, out)
-        keywords["residual"] = Static(Residual)
-        again, ticket = forward.rule.call_for(point.call), point.outputs(forward)[-1]
-        return builder.run_with_residual(positional, keywords, out, point, again, (TICKET, ticket))
+        keywords["residual"] = Static(calls.Residual)
+        forward, saved = own.rule.call_for(point.call), point.outputs(made)[-1]
+        if own.rule is not made.rule:
+            saved = calls.exchanged_ticket(saved, made.rule.call_for(point.call), forward)
+        return builder.run_with_residual(positional, keywords, out, point, forward, saved)
 
 
 class JvpRule(_OneModeRule):

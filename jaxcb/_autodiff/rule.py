@@ -38,8 +38,12 @@ class Point:
     ) -> None:
         """`forward_pass` runs in the call's place, and gives more results after the call's."""
         self.call, self.operands, self.batch_rank = call, operands, batch_rank
-        self._forward_pass = forward_pass or call
+        self.forward_pass = forward_pass or call
         self.computed: dict[Operation, Sequence[Any]] = {}
+        #: The forward pass that each deferred rule belongs to, if it has one.
+        self.passes: dict[Rule, ForwardPass] = {}
+        #: The batch axes that came after the forward pass, such as those of `jacrev`.
+        self.direction_axes: Sequence[int] = ()
 
     def outputs(self, operation: Operation) -> Sequence[jax.Array]:
         if operation not in self.computed:
@@ -48,7 +52,7 @@ class Point:
 
     @functools.cached_property
     def results(self) -> Sequence[jax.Array]:
-        return self.outputs(self._forward_pass)[: len(self.call.results)]
+        return self.outputs(self.forward_pass)[: len(self.call.results)]
 
 
 class Derivative(Operation):
@@ -182,8 +186,20 @@ class Rule:
 class ForwardPass(Derivative):
     """Runs in a call's place, on its operands. After the call's results it has some for a rule."""
 
+    if TYPE_CHECKING:
+
+        @property
+        def rule(self) -> Rule: ...
+
     def extra_tangents(self, point: Point, tangents: Values) -> Values:
         return {}
+
+    def on_demand(self) -> Self:
+        """One that is the plain call, unless `require` is called before it is lowered."""
+        return self
+
+    def require(self) -> None:
+        pass
 
     def pruned(self, used: Sequence[bool]) -> tuple[Operation, Sequence[bool]]:
         count = len(self.call.results)

@@ -14,9 +14,10 @@ from jaxcb._autodiff.values import Values, zeros
 from jaxcb._base import dtypes
 from jaxcb._model import nodes
 from jaxcb._model.nodes import NONE, Node, Operand, Output
-from jaxcb._model.operation import LOOPED_METHODS, Call, Port, TakesResidual
+from jaxcb._model.operation import Call, Port
 from jaxcb._primitive import primitive
 from jaxcb._primitive.batching import map_elements
+from jaxcb._residuals import calls
 from jaxcb._tracing.arguments import Argument
 from jaxcb._tracing.origin import TracedCall
 
@@ -123,29 +124,18 @@ class RuleBuilder:
         out: Node,
         point: Point,
         forward: Call,
-        ticket: tuple[Port, jax.Array],
+        saved: jax.Array,
     ) -> Values:
-        """`forward` is the call that made the ticket, and can make the residual again."""
-        assert forward.residual is not None
+        """`saved` is the last result of `forward`, which can make the residual again."""
         for index, port in enumerate(self.call.operands):
             if index not in self._primal_places:
                 self._primal_places[index] = len(self._values)
                 self._operand(port, "primals.", point.operands[index])
-        self._operand(ticket[0], "", ticket[1])
         places = tuple(place for _, place in sorted(self._primal_places.items()))
-        call = dataclasses.replace(
-            self._call(positional, keywords, out),
-            residual=TakesResidual(forward.residual.store, forward, places),
+        call, role = self._call(positional, keywords, out), calls.TakesResidual(forward, places)
+        return self._by_meaning(
+            calls.bind_rule(call, self._values, role, saved, point.direction_axes)
         )
-        # A residual for a whole batch lines up with the rule's arrays only if the axes that the
-        # function did not see, such as those of `jacrev`, come first.
-        axes = list(range(self._batch_rank))
-        order = axes
-        if call.callee.vmap_method not in LOOPED_METHODS:
-            order = sorted(axes, key=lambda axis: ticket[1].shape[axis] != 1)
-        values = [jnp.moveaxis(value, order, axes) for value in self._values]
-        results = primitive.bind(call, values, self._batch_rank)
-        return self._by_meaning([jnp.moveaxis(result, axes, order) for result in results])
 
     def _call(self, positional: Sequence[Node], keywords: dict[str, Node], out: Node) -> Call:
         call = Call(

@@ -1,32 +1,58 @@
-"""Every private, experimental or version-dependent use of JAX."""
+"""Every private, experimental or version-dependent use of JAX.
+
+A private name is looked up when its feature is first used, so that a JAX which has moved it stops
+only that feature. What merely saves work, or improves a message, is left out on such a JAX.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import callback, config, core, dispatch, effects, util, xla_bridge
-from jax._src.custom_partitioning_sharding_rule import sdy_sharding_rule_to_mlir
-from jax._src.interpreters import ad, partial_eval
-from jax._src.lib import xla_client  # type: ignore[attr-defined]
-from jax.experimental import jet
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule
-from jax.extend.core import Effect, Primitive
-from jax.interpreters import mlir
+from jax.extend.core import Effect, Primitive, find_top_trace
+from jax.extend.core.primitives import create_token_p
+from jax.interpreters import mlir, partial_eval
 
-HloSharding: Any = xla_client.HloSharding
-REPLICATED_SUBGROUP: Any = xla_client.OpSharding.Type.REPLICATED
-TOKEN_TYPE: Any = core.abstract_token
-JET_RULES: dict[Primitive, Any] = jet.jet_rules
+TOKEN_TYPE: Any = create_token_p.abstract_eval()[0]
+
+_TRACING_OR_COMPILING = (
+    "/jax/core/compile/jaxpr_trace_duration",
+    "/jax/core/compile/backend_compile_duration",
+)
+
+with jax.core.eval_context():
+    _EAGER_TRACE = type(find_top_trace(()))
+
+
+class UnsupportedJax(NotImplementedError):
+    pass
+
+
+def _find(feature: str, path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise UnsupportedJax(
+            f"jaxcb: {feature} needs {path}, which JAX {jax.__version__} lacks. Upgrade jaxcb, or "
+            "install an earlier JAX."
+        ) from error
+
+
+def _optional(path: str) -> Any:
+    with contextlib.suppress(UnsupportedJax):
+        return _find("", path)
+    return None
 
 
 def is_eager() -> bool:
     """Whether no transformation is active, and `jit` would compile and run a function."""
-    return type(core.trace_ctx.trace) is core.EvalTrace and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    return type(find_top_trace(())) is _EAGER_TRACE and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
 
 def is_ref(value: object) -> bool:
@@ -36,8 +62,14 @@ def is_ref(value: object) -> bool:
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """Makes `jit` compile whatever the settings, as it must to evaluate a primitive."""
-    with jax.disable_jit(False), config.eager_constant_folding(False):
+    with jax.disable_jit(False), _constant_folding()(False):
         yield
+
+
+@functools.cache
+def _constant_folding() -> Any:
+    setting = _optional("jax._src.config.eager_constant_folding")
+    return contextlib.nullcontext if setting is None else setting
 
 
 def jit_as_primitive(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,23 +80,32 @@ def jit_as_primitive(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def hold_weakly(parameter_type: type) -> None:
     """Keeps JAX's cache of abstract evaluations from holding on to primitive parameters."""
-    util.weakref_cache_key_types.add(parameter_type)
+    if (kinds := _optional("jax._src.util.weakref_cache_key_types")) is not None:
+        kinds.add(parameter_type)
 
 
 def lower_with_devices(primitive: Primitive) -> None:
-    """Lets the primitive's lowering rule see the devices, which `sharding=` names."""
-    dispatch.prim_requires_devices_during_lowering.add(primitive)
+    """Lets the primitive's lowering rule see the devices."""
+    _find("sharding=", "jax._src.dispatch.prim_requires_devices_during_lowering").add(primitive)
+
+
+def def_jet(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    if (rules := _optional("jax.experimental.jet.jet_rules")) is not None:
+        rules[primitive] = rule
 
 
 def before_reverse_mode(primitive: Primitive, prepare: Callable[..., dict[str, Any]]) -> None:
     """Under `grad` or `vjp`, the JVP rule gets `prepare(is_perturbed, **params)` as parameters."""
+    rules = _optional("jax._src.interpreters.ad.primitive_linearizations")
+    from_jvp = _optional("jax._src.interpreters.ad.fallback_linearize_rule")
 
     def linearize(is_vjp: bool, is_perturbed: Sequence[bool], *primals: Any, **params: Any) -> Any:
         if is_vjp:
             params = prepare(is_perturbed, **params)
-        return ad.fallback_linearize_rule(primitive, is_vjp, is_perturbed, *primals, **params)
+        return from_jvp(primitive, is_vjp, is_perturbed, *primals, **params)
 
-    ad.primitive_linearizations[primitive] = linearize
+    if rules is not None and from_jvp is not None:
+        rules[primitive] = linearize
 
 
 def when_results_are_unused(primitive: Primitive, prune: Callable[..., tuple[Any, Any]]) -> None:
@@ -72,36 +113,49 @@ def when_results_are_unused(primitive: Primitive, prune: Callable[..., tuple[Any
 
     # JAX 0.12 puts one more argument before the equation.
     def rule(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-        used_operands, equation = partial_eval._default_dce_rule(used, *rest)
-        if equation is None or all(used):
-            return used_operands, equation
-        params, kept = prune(used, **equation.params)
-        results = list(itertools.compress(equation.outvars, kept))
-        return used_operands, equation.replace(params=params, outvars=results)
+        equation = rest[-1]
+        if not any(used) and not equation.effects:
+            return [False] * len(equation.invars), None
+        if not all(used):
+            params, kept = prune(used, **equation.params)
+            results = list(itertools.compress(equation.outvars, kept))
+            equation = equation.replace(params=params, outvars=results)
+        return [True] * len(equation.invars), equation
 
     partial_eval.dce_rules[primitive] = rule
 
 
-def _effect_like(original: Effect) -> Effect:
+@functools.cache
+def effect(*, ordered: bool) -> Effect:
     """An effect that JAX takes for `io_callback`'s, but keeps under `grad` and `checkpoint`.
 
     Being equal gives one order across both kinds of callback, and makes `vmap` refuse a `cond`
     or `while_loop` whose effects it would run for elements that do not reach them.
     """
+    feature = "a callback with side effects"
+    original = _find(feature, f"jax._src.callback._{'Ordered' * ordered}IOEffect")
     members = {
         "__eq__": lambda self, other: other is self or other is original,
         "__hash__": lambda self: hash(original),
     }
     effect_type = type("CallbackEffect", (type(original),), members)
-    effects.custom_derivatives_allowed_effects.add_type(effect_type)
-    effects.partial_eval_kept_effects.add_type(effect_type)
-    effects.remat_allowed_effects.add_type(effect_type)
-    effect: Effect = effect_type()
-    return effect
+    for kept in ("custom_derivatives_allowed", "partial_eval_kept", "remat_allowed"):
+        _find(feature, f"jax._src.effects.{kept}_effects").add_type(effect_type)
+    made: Effect = effect_type()
+    return made
 
 
-EFFECT = _effect_like(callback._IOEffect)
-ORDERED_EFFECT = _effect_like(callback._OrderedIOEffect)
+_PARTITIONING = "a batch that is split over devices"
+
+
+def hlo_sharding() -> Any:
+    return _find(_PARTITIONING, "jaxlib.xla_client.HloSharding")
+
+
+def tiled_sharding(devices: Any) -> Any:
+    """The last axis of `devices` is that of the replicas."""
+    replicated = _find(_PARTITIONING, "jaxlib.xla_client.OpSharding").Type.REPLICATED
+    return hlo_sharding().subgroup_with_device_ordering(devices, [replicated])
 
 
 def sharding_rule(
@@ -111,31 +165,39 @@ def sharding_rule(
     operation: Any,
 ) -> Any:
     """Shardy's attribute for an operation with the given factor on each axis."""
-    rule = SdyShardingRule(
-        tuple(ArrayMapping(*factors) for factors in operands),
-        tuple(ArrayMapping(*factors) for factors in results),
-        need_replication_factors=tuple(unsplittable),
+    mapping, rule, to_mlir = (
+        _find(_PARTITIONING, path)
+        for path in (
+            "jax.experimental.custom_partitioning.ArrayMapping",
+            "jax.experimental.custom_partitioning.SdyShardingRule",
+            "jax._src.custom_partitioning_sharding_rule.sdy_sharding_rule_to_mlir",
+        )
     )
-    return sdy_sharding_rule_to_mlir(
-        rule,
+    return to_mlir(
+        rule(
+            tuple(mapping(*factors) for factors in operands),
+            tuple(mapping(*factors) for factors in results),
+            need_replication_factors=tuple(unsplittable),
+        ),
         [value.type for value in operation.operands],
         [value.type for value in operation.results],
     )
 
 
+@functools.cache
 def register_partitioner(
     target: str, partition: Callable[..., Any], infer_sharding: Callable[..., Any]
 ) -> None:
     """Registers with jaxlib's own compiler, and with each plug-in's once it is loaded."""
     register = functools.partial(
-        xla_client.register_custom_call_partitioner,
+        _find(_PARTITIONING, "jaxlib.xla_client.register_custom_call_partitioner"),
         name=target,
         prop_user_sharding=lambda sharding, shape, description: sharding,
         partition=partition,
         infer_sharding_from_operands=infer_sharding,
     )
+    _find(_PARTITIONING, "jax._src.xla_bridge.register_plugin_callbacks")(register)
     register()
-    xla_bridge.register_plugin_callbacks(register)
 
 
 def emit_host_callback(
@@ -148,6 +210,7 @@ def emit_host_callback(
     sharding: Any,
 ) -> tuple[Sequence[Any], Any]:
     """Emits what `jax.pure_callback` and `io_callback` do; returns the results and the token."""
+    place = _find("the route through the host", "jax._src.callback._callback_op_sharding")
     results, token, _ = mlir.emit_python_callback(
         ctx,
         function,
@@ -157,17 +220,15 @@ def emit_host_callback(
         ctx.avals_out,
         has_side_effect=has_side_effect,
         returns_token=token is not None,
-        sharding=callback._callback_op_sharding(
-            ctx.module_context.axis_context, sharding, ctx.avals_out
-        ),
+        sharding=place(ctx.module_context.axis_context, sharding, ctx.avals_out),
     )
     return results, token
 
 
 @functools.cache
 def _side_device() -> Any:
-    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
-    return client.devices()[0]
+    make_client = _find("calls_jax=True", "jaxlib.xla_client.make_cpu_client")
+    return make_client(asynchronous=False, num_devices=1).devices()[0]
 
 
 @contextlib.contextmanager
@@ -182,10 +243,9 @@ def on_side_client() -> Iterator[None]:
 
 def when_tracing_or_compiling(listener: Callable[[], None]) -> None:
     """Calls `listener` on the thread that has traced or compiled a function, before it runs."""
-    events = (dispatch.JAXPR_TRACE_EVENT, dispatch.BACKEND_COMPILE_EVENT)
 
     def on_event(event: str, duration_secs: float, **details: Any) -> None:
-        if event in events:
+        if event in _TRACING_OR_COMPILING:
             listener()
 
     jax.monitoring.register_event_duration_secs_listener(on_event)
@@ -199,7 +259,7 @@ def forbidding_jax() -> Iterator[None]:
 
 
 def is_jax_forbidden() -> bool:
-    return bool(config.no_execution.value)
+    return bool(jax.no_execution.value)
 
 
 def is_forbidden_jax_error(error: BaseException) -> bool:

@@ -84,7 +84,7 @@ def _lower_call(
 ) -> Sequence[Any]:
     shapes = tuple(aval.shape[:batch_rank] for aval in ctx.avals_in)
     plan = plan_for(call, batch_rank, shapes, platform, on_host, _num_devices(ctx) > 1)
-    token = ctx.tokens_in.get(_compat.ORDERED_EFFECT) if call.callee.ordered else None
+    token = ctx.tokens_in.get(_compat.effect(ordered=True)) if call.callee.ordered else None
     operands = _fenced(operands, platform)
     if on_host:
         results, token = via_host.emit(ctx, plan, call, batch_rank, operands, token)
@@ -93,7 +93,7 @@ def _lower_call(
         ctx.module_context.add_host_callback(plan)
         results, token = _emit(ctx, TARGETS[platform], plan, call, batch_rank, operands, token)
     if call.callee.ordered:
-        tokens = mlir.TokenSet({_compat.ORDERED_EFFECT: token})
+        tokens = mlir.TokenSet({_compat.effect(ordered=True): token})
         ctx.set_tokens_out(ctx.tokens_in.update_tokens(tokens))
     return _fenced(results, platform)
 
@@ -211,4 +211,3 @@ mlir.register_lowering(
     primitive.callback_p, _lower, cacheable=not importlib.util.find_spec("libtpu")
 )
 mlir.register_lowering(primitive.placed_callback_p, _lower, cacheable=False)
-_compat.lower_with_devices(primitive.placed_callback_p)

@@ -20,7 +20,6 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jaxcb._base import _compat
-from jaxcb._base._compat import HloSharding
 
 _PLACEHOLDER = "jaxcb_partitioned"
 
@@ -42,6 +41,7 @@ class CustomCall:
 
 
 def emit(ctx: Any, call: CustomCall, operands: Sequence[Any]) -> Any:
+    _compat.register_partitioner(_PLACEHOLDER, _partition, _infer_sharding)
     avals = [*ctx.avals_in, *ctx.avals_out]
     element_types = [str(mlir.dtype_to_ir_type(aval.dtype)) for aval in avals]
     placeholder = jax.ffi.build_ffi_lowering_function(
@@ -94,11 +94,9 @@ def _split(tiles: Tiles | None, shape: Sequence[int]) -> tuple[Any, list[int]]:
         counts += [1] * (len(shape) - len(counts))
         if math.prod(counts) > 1:
             devices = np.ascontiguousarray(tiles.reshape(*counts, replicas), np.int64)
-            sharding = HloSharding.subgroup_with_device_ordering(
-                devices, [_compat.REPLICATED_SUBGROUP]
-            )
+            sharding = _compat.tiled_sharding(devices)
             return sharding, [size // count for size, count in zip(shape, counts, strict=True)]
-    return HloSharding.replicate(), list(shape)
+    return _compat.hlo_sharding().replicate(), list(shape)
 
 
 def _partition(
@@ -129,7 +127,7 @@ def _partition(
     return (
         _module(call, types[:count], types[count:]).encode(),
         list(shardings[:count]),
-        HloSharding.tuple_sharding(result_shape, results) if is_tuple else results[0],
+        _compat.hlo_sharding().tuple_sharding(result_shape, results) if is_tuple else results[0],
     )
 
 
@@ -167,6 +165,3 @@ def _module(call: CustomCall, operand_types: Sequence[str], result_types: Sequen
         }} : ({", ".join(operand_types)}) -> ({returned})
         return {results} : {returned}
       }}"""
-
-
-_compat.register_partitioner(_PLACEHOLDER, _partition, _infer_sharding)

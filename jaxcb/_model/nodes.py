@@ -35,7 +35,7 @@ class Static:
     __slots__ = ("_hash", "_key", "value")
 
     def __init__(self, value: object) -> None:
-        self.value = value
+        self.value: Any = value
         self._key = static_key(value)
         self._hash = hash(self._key)
 
@@ -63,7 +63,7 @@ class WeakStatic(Static):
         self._hash = id(value)
 
     @property
-    def value(self) -> Any:  # type: ignore[override]
+    def value(self) -> Any:
         return self.reference()
 
     def __hash__(self) -> int:

@@ -39,6 +39,8 @@ class Port:
     wanted: bool = True
     #: Whether `copy_inputs` names its argument.
     copied: bool = False
+    #: Whether a real value that is returned for this complex result is an error.
+    refuses_real: bool = False
 
     @property
     def is_inexact(self) -> bool:
@@ -98,6 +100,7 @@ class Callee:
     copies_inputs_below: int = 0
     #: Whether it may return any container for another, and integers that wrap around.
     returns_loosely: bool = False
+    #: An `ExecutorSource`.
     executor: nodes.Static | None = None
     nan_on: NanOn | None = None
     progress: bool = False
@@ -114,32 +117,14 @@ class Callee:
         )
 
 
-class Residual:
-    """As a static value, stands for the residual in a rule's arguments."""
+class ResidualRole:
+    """Marks a call that makes or takes a residual. `_residuals` has the two kinds."""
 
+    def weakened(self) -> Self:
+        raise NotImplementedError
 
-@dataclass(frozen=True)
-class MakesResidual:
-    """Marks a call of `def_fwd`. Its last result is a ticket for the residual."""
-
-    store: nodes.Static
-
-    def weakened(self) -> MakesResidual:
-        return MakesResidual(nodes.weak_static(self.store.value))
-
-
-@dataclass(frozen=True)
-class TakesResidual:
-    """Marks a call of a rule. Its last operand is a ticket."""
-
-    store: nodes.Static
-    #: Computes a residual that is missing, from the rule's operands at `primals`.
-    forward: Call
-    primals: tuple[int, ...]
-
-    def weakened(self) -> TakesResidual:
-        store = nodes.weak_static(self.store.value)
-        return TakesResidual(store, self.forward.for_eager_program(), self.primals)
+    def for_worker(self) -> Self:
+        raise NotImplementedError
 
 
 class Operation:
@@ -182,6 +167,10 @@ class Operation:
         """With the types in which the function sees its values."""
         raise NotImplementedError
 
+    def with_batch_axis(self, is_mapped: Sequence[bool]) -> Operation:
+        """For one more `vmap`, which maps these of its operands."""
+        return self
+
     def pruned(self, used: Sequence[bool]) -> tuple[Operation, Sequence[bool]]:
         """A cheaper operation that has at least the used results, and which results it has."""
         return self, [True] * len(used)
@@ -200,9 +189,21 @@ class Call(Operation):
     out: Node | None
     #: Decides how returned values are canonicalised.
     x64: bool
-    residual: MakesResidual | TakesResidual | None = field(default=None, kw_only=True)
+    residual: ResidualRole | None = field(default=None, kw_only=True)
     #: A boolean operand. A call for which it is all false is skipped, and gives zeros.
     mask: int | None = field(default=None, kw_only=True)
+
+    #: How many leading batch axes the handler loops over, though the function is vectorised.
+    looped_axes: int = field(default=0, kw_only=True)
+
+    @property
+    def returns_result(self) -> bool:
+        """Whether the function returns its result, having no `out` to write it to."""
+        return self.out is not None and not self.callee.function.parameters.takes_out
+
+    def loop_rank(self, batch_rank: int) -> int:
+        """How many of the batch axes the function does not see."""
+        return batch_rank if self.callee.vmap_method in LOOPED_METHODS else self.looped_axes
 
     @property
     def argument_nodes(self) -> Node:
@@ -211,6 +212,12 @@ class Call(Operation):
     def port_of(self, slot: nodes.Slot) -> int:
         """The handler numbers ports with the operands first."""
         return slot.index + (0 if isinstance(slot, nodes.Operand) else len(self.operands))
+
+    def operand_of(self, slot: nodes.Slot) -> int:
+        """For a leaf of the arguments, which is a result if it is updated in place."""
+        index = slot.index if isinstance(slot, nodes.Operand) else self.results[slot.index].donor
+        assert index is not None
+        return index
 
     def arrange(self, parameters: Parameters) -> tuple[list[Node], dict[str, Node]]:
         """The arguments, `out` included, as a function with these parameters takes them."""
@@ -278,9 +285,7 @@ class Call(Operation):
             executor=None,
             progress=False,
         )
-        role = self.residual and dataclasses.replace(self.residual, store=nodes.NONE)
-        if isinstance(role, TakesResidual):
-            role = dataclasses.replace(role, forward=role.forward.for_worker())
+        role = self.residual and self.residual.for_worker()
         return dataclasses.replace(self, callee=callee, residual=role)
 
     def without_origin(self) -> Call:
@@ -299,8 +304,7 @@ class Call(Operation):
             return self
         operands = convert(self.operands)
         if self.callee.widens_indices:
-            count = len(operands) - isinstance(self.residual, TakesResidual)
-            operands = (*map(_with_wide_indices, operands[:count]), *operands[count:])
+            operands = tuple(map(_with_wide_indices, operands))
         return dataclasses.replace(self, operands=operands, results=convert(self.results))
 
 

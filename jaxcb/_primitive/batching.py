@@ -54,6 +54,7 @@ def _batch(
         moved = [
             jnp.expand_dims(x, 0) if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs
         ]
+        operation = operation.with_batch_axis([axis is not None for axis in axes])
         results = primitive.bind(operation, moved, batch_rank + 1)
     return results, [0] * len(results)
 

@@ -10,7 +10,7 @@ import jax
 from jax.extend.core import Primitive
 
 from jaxcb._base import _compat
-from jaxcb._model.operation import LOOPED_METHODS, Call, Operation
+from jaxcb._model.operation import Call, Operation
 from jaxcb._primitive import sharding
 
 callback_p = Primitive("jaxcb")
@@ -29,9 +29,10 @@ def bind(operation: Operation, operands: Sequence[jax.Array], batch_rank: int) -
         spread_all = operation.callee.vmap_method == "broadcast_all"
         batch = batch_shape(operands, batch_rank)
         placement = sharding.Placement.of(list(map(jax.typeof, operands)), batch_rank)
+        looped = operation.loop_rank(batch_rank) if spread_all else batch_rank
         operands = [
-            placement.spread(operand, batch) if spread_all or index in donors else operand
-            for index, operand in enumerate(operands)
+            placement.spread(x, batch if index in donors else x.shape[:looped] + batch[looped:])
+            for index, x in enumerate(operands)
         ]
     operands = sharding.align(operands, batch_rank)
     return list(
@@ -47,7 +48,10 @@ def binder(call: Call, avals: Sequence[Any]) -> Callable[..., Sequence[jax.Array
 
 
 def _primitive_for(operation: Operation) -> Primitive:
-    return callback_p if operation.callee.sharding is None else placed_callback_p
+    if operation.callee.sharding is None:
+        return callback_p
+    _compat.lower_with_devices(placed_callback_p)
+    return placed_callback_p
 
 
 def batch_shape(operands: Sequence[Any], batch_rank: int) -> tuple[int, ...]:
@@ -60,11 +64,10 @@ def batch_shape(operands: Sequence[Any], batch_rank: int) -> tuple[int, ...]:
 def _abstract_eval(*avals: Any, operation: Operation, batch_rank: int) -> tuple[list[Any], Any]:
     callee = operation.callee
     if isinstance(operation, Call):
-        _check_ranks(operation, 0 if callee.vmap_method in LOOPED_METHODS else batch_rank)
-    effect = _compat.ORDERED_EFFECT if callee.ordered else _compat.EFFECT
+        _check_ranks(operation, batch_rank - operation.loop_rank(batch_rank))
     batch, placement = batch_shape(avals, batch_rank), sharding.Placement.of(avals, batch_rank)
     results = [placement.aval(batch + port.shape, port.dtype) for port in operation.results]
-    return results, {effect} if callee.has_side_effect else set()
+    return results, {_compat.effect(ordered=callee.ordered)} if callee.has_side_effect else set()
 
 
 def _check_ranks(call: Call, visible_batch_rank: int) -> None:

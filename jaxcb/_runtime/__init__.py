@@ -1,1 +1,1 @@
-"""The Python that runs during a call, when the handler leaves its fast path."""
+"""What a running function can ask of jaxcb. Released pickles name this package."""

@@ -5,11 +5,13 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxcb import _core
+from jaxcb._base import _compat
+from jaxcb._base.advice import Adviser
 
 
 @dataclass(frozen=True)
@@ -33,19 +35,37 @@ class Context:
     batch_shape: tuple[int, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Position:
+    device_id: int
+    index: tuple[int, ...]
+    batch_shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Site:
+    """What `_core.current_site` gives for the plan that a thread is running."""
+
+    name: str
+    platform: str
+    xp: Any
+    calls_jax: bool
+    locks: tuple[_core.Lock, ...]
+    position: Callable[[], Position]
+    adviser: Adviser = field(default_factory=Adviser)
+
+
 def context() -> Context:
     """Describes the call that is running. Use it inside a callback's function or rule."""
-    call = _core.current_call()
-    if call is None:
+    site: Site | None = _core.current_site()
+    if site is None:
         raise RuntimeError(
             "jaxcb.context: no callback is running on this thread. Call it inside the function, "
             "and hand its values to any thread that the function starts."
         )
-    hooks, _, stream = call
-    device_id, index, batch_shape = hooks.position()
-    xp = hooks.library.xp if hooks.library else None
-    own_stream = None if hooks.platform == "cpu" else stream
-    return Context(hooks.platform, device_id, own_stream, xp, index, batch_shape)
+    at = site.position()
+    stream = None if site.platform == "cpu" else _core.current_stream()
+    return Context(site.platform, at.device_id, stream, site.xp, at.index, at.batch_shape)
 
 
 @contextlib.contextmanager
@@ -61,6 +81,19 @@ def debug() -> Iterator[None]:
     finally:
         _core.add_debug_depth(-1)
 
+
+def _warn_of_jax() -> None:
+    site: Site | None = _core.current_site()
+    # Under debug(), the attempt to run that code is an error.
+    if site and not site.calls_jax and not _compat.is_jax_forbidden():
+        site.adviser.warn(
+            "jax",
+            f"{site.name} runs JAX code inside a callback, which can hang. Declare it with "
+            "buffer_callback(..., calls_jax=True), or use NumPy there.",
+        )
+
+
+_compat.when_tracing_or_compiling(_warn_of_jax)
 
 if os.environ.get("JAXCB_DEBUG", "").lower() not in ("", "0", "false", "no", "off"):
     _core.add_debug_depth(1)

@@ -22,6 +22,7 @@ from jaxcb._model import gufunc, nodes
 from jaxcb._model.nodes import Static
 from jaxcb._model.operation import Callee, Function, NanOn
 from jaxcb._model.parameters import Label, Parameters, Selection, is_ufunc
+from jaxcb._routes.recovery import ExecutorSource, is_executor
 
 Order = Literal["C", "F"]
 VmapMethod = Literal[
@@ -49,7 +50,7 @@ class Options(TypedDict, total=False):
     copy_inputs: bool | Selection | None
     calls_jax: bool
     sharding: jax.sharding.Sharding | None
-    executor: concurrent.futures.Executor | None
+    executor: concurrent.futures.Executor | Callable[[], concurrent.futures.Executor] | None
     nan_on: type[BaseException] | tuple[type[BaseException], ...] | None
     progress: bool
 
@@ -236,17 +237,17 @@ def _callee(name: str, function: Function, options: Options, *, is_vectorised: b
 def _executor(name: str, executor: Any, arrays: str) -> Static | None:
     if executor is None:
         return None
-    if not isinstance(executor, concurrent.futures.Executor):
+    if not (is_executor(executor) or callable(executor)):
         raise TypeError(
-            f"{name}: got executor={executor!r}. Give a concurrent.futures.Executor; for Dask, "
-            "that is client.get_executor()."
+            f"{name}: got executor={executor!r}. Give a concurrent.futures.Executor, or a function "
+            "of no arguments that makes one. For Dask, give client.get_executor()."
         )
     if arrays in ("torch", "dlpack"):
         raise ValueError(
             f"{name}: an executor's workers get NumPy arrays, but arrays={arrays!r}. Remove that, "
             "and convert the arrays inside the function."
         )
-    return Static(executor)
+    return Static(ExecutorSource(executor))
 
 
 def _nan_on(name: str, given: Any) -> NanOn | None:

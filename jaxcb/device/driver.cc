@@ -88,11 +88,16 @@ void DeviceMemory::follow_default_stream() const {
 }
 
 void DeviceMemory::copy(void* to, const void* from, size_t bytes) const {
-  static const DriverFunction<DevicePointer, DevicePointer, size_t, void*> move("cuMemcpyAsync");
   if (!bytes) return;
-  WithoutGil released;  // A copy to pageable memory waits for the stream.
-  move(address(to), address(from), bytes, stream_);
+  upload(to, from, bytes);
   synchronize();
+}
+
+// The driver has read pageable memory when it returns.
+void DeviceMemory::upload(void* to, const void* from, size_t bytes) const {
+  static const DriverFunction<DevicePointer, DevicePointer, size_t, void*> move("cuMemcpyAsync");
+  WithoutGil released;  // A copy of pageable memory may wait for the stream.
+  if (bytes) move(address(to), address(from), bytes, stream_);
 }
 
 void DeviceMemory::synchronize() const {

@@ -13,6 +13,7 @@ class DeviceMemory final : public Memory {
   void zero(void* data, size_t bytes) const override;
   void put(void* data, size_t bytes, uint32_t value) const override;
   void copy(void* to, const void* from, size_t bytes) const override;
+  void upload(void* to, const void* from, size_t bytes) const override;
   void synchronize() const override;
   void prepare(void*, size_t) const override {}
 

@@ -1,9 +1,5 @@
 #include "jaxcb/handler/buffer.h"
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/vector.h>
-
 #include <cstring>
 
 namespace jaxcb {
@@ -33,7 +29,7 @@ struct VersionedManagedTensor {
 
 /// Shared by a Buffer and its exports, so that the use count tells whether any is alive. It holds
 /// no Python object, because a consumer may let go without the GIL.
-struct Loan {
+struct Region {
   Layout layout;
   char* data;
   size_t bytes;
@@ -45,17 +41,21 @@ struct Loan {
 };
 
 template <class Managed>
-nb::object to_capsule(Managed prototype, std::shared_ptr<Loan> loan, nb::dlpack::dtype dtype) {
+Any to_capsule(Managed prototype, std::shared_ptr<Region> region, nb::dlpack::dtype dtype) {
   struct Export {
     Managed managed;
-    std::shared_ptr<Loan> loan;
+    std::shared_ptr<Region> region;
   };
-  Layout& layout = loan->layout;
-  prototype.tensor = {loan->data, loan->device,        static_cast<int32_t>(layout.shape.size()),
-                      dtype,      layout.shape.data(), layout.strides.data(),
+  Layout& layout = region->layout;
+  prototype.tensor = {region->data,
+                      region->device,
+                      static_cast<int32_t>(layout.shape.size()),
+                      dtype,
+                      layout.shape.data(),
+                      layout.strides.data(),
                       0};
   prototype.deleter = [](Managed* managed) { delete static_cast<Export*>(managed->context); };
-  auto* owner = new Export{prototype, std::move(loan)};
+  auto* owner = new Export{prototype, std::move(region)};
   owner->managed.context = owner;
 
   // A consumer renames the capsule when it takes over.
@@ -68,7 +68,7 @@ nb::object to_capsule(Managed prototype, std::shared_ptr<Loan> loan, nb::dlpack:
     delete owner;
     throw nb::python_error();
   }
-  return nb::steal(capsule);
+  return nb::steal<Any>(capsule);
 }
 
 template <class... Args>
@@ -77,58 +77,56 @@ template <class... Args>
   throw nb::python_error();
 }
 
-nb::tuple to_tuple(const std::vector<int64_t>& values) { return nb::tuple(nb::cast(values)); }
-
 struct Buffer {
   using Pair = std::pair<int, int>;
 
-  std::shared_ptr<Loan> loan;
+  std::shared_ptr<Region> region;
   nb::object dtype;
   nb::dlpack::dtype dlpack_dtype;
   size_t itemsize;
 
-  bool on_host() const { return loan->device.device_type == nb::device::cpu::value; }
-  Pair device() const { return {loan->device.device_type, loan->device.device_id}; }
+  bool on_host() const { return region->device.device_type == nb::device::cpu::value; }
+  Pair device() const { return {region->device.device_type, region->device.device_id}; }
 
   uintptr_t address() const {
-    if (loan->expired) {
+    if (region->expired) {
       refuse("jaxcb.Buffer: used after its call had ended. Copy the values during the call.");
     }
-    return reinterpret_cast<uintptr_t>(loan->data);
+    return reinterpret_cast<uintptr_t>(region->data);
   }
 
-  nb::tuple byte_strides() const {
-    std::vector<int64_t> strides = loan->layout.strides;
+  Sizes byte_strides() const {
+    std::vector<int64_t> strides = region->layout.strides;
     for (int64_t& stride : strides) stride *= static_cast<int64_t>(itemsize);
     return to_tuple(strides);
   }
 
   // XLA would not wait for work on another stream, even if that stream waited for XLA's.
   void check_stream(std::optional<intptr_t> stream) const {
-    if (stream == -1 || (on_host() ? !stream : stream == static_cast<intptr_t>(loan->stream))) {
+    if (stream == -1 || (on_host() ? !stream : stream == static_cast<intptr_t>(region->stream))) {
       return;
     }
     if (on_host()) refuse("Buffer.__dlpack__: got stream={} for CPU memory. Pass None.", stream);
     refuse(
         "Buffer.__dlpack__: got stream={}, but the buffer belongs to XLA's stream {}, and work on "
         "any other would race with it. Make jaxcb.context().stream the consumer's current stream.",
-        stream, loan->stream);
+        stream, region->stream);
   }
 
-  std::shared_ptr<Loan> copied_loan() const {
+  std::shared_ptr<Region> copied_region() const {
     if (!on_host()) {
       refuse("Buffer.__dlpack__: cannot copy CUDA memory. Import it, then copy the array.");
     }
-    auto copy = std::make_shared<Loan>(*loan);
-    copy->private_copy.resize(loan->bytes / sizeof(uint64_t) + 1);
+    auto copy = std::make_shared<Region>(*region);
+    copy->private_copy.resize(region->bytes / sizeof(uint64_t) + 1);
     copy->data = reinterpret_cast<char*>(copy->private_copy.data());
-    if (loan->bytes) std::memcpy(copy->data, loan->data, loan->bytes);
+    if (region->bytes) std::memcpy(copy->data, region->data, region->bytes);
     copy->writable = true;
     return copy;
   }
 
-  nb::object dlpack(std::optional<intptr_t> stream, std::optional<Pair> max_version,
-                    std::optional<Pair> dl_device, std::optional<bool> copy) const {
+  Any dlpack(std::optional<intptr_t> stream, std::optional<Pair> max_version,
+             std::optional<Pair> dl_device, std::optional<bool> copy) const {
     address();
     check_stream(stream);
     if (dlpack_dtype.bits == 0) {
@@ -139,7 +137,7 @@ struct Buffer {
              *dl_device, device());
     }
     bool copied = copy.value_or(false);
-    std::shared_ptr<Loan> exported = copied ? copied_loan() : loan;
+    std::shared_ptr<Region> exported = copied ? copied_region() : region;
     // The legacy capsule has no read-only flag, but refusing inputs would shut out its consumers.
     if (!max_version || max_version->first < 1) {
       return to_capsule(LegacyManagedTensor{}, std::move(exported), dlpack_dtype);
@@ -157,44 +155,44 @@ struct Buffer {
     if (!on_host()) {
       refuse("Buffer.__array__: the buffer is in CUDA memory. Use arrays='numpy' for NumPy code.");
     }
-    nb::capsule owner(new std::shared_ptr<Loan>(loan), "jaxcb.dltensor", [](void* shared) noexcept {
-      delete static_cast<std::shared_ptr<Loan>*>(shared);
-    });
-    nb::object view = numpy_view(loan->data, loan->layout, dtype, loan->writable, owner);
+    nb::capsule owner(
+        new std::shared_ptr<Region>(region), "jaxcb.dltensor",
+        [](void* shared) noexcept { delete static_cast<std::shared_ptr<Region>*>(shared); });
+    nb::object view = numpy_view(region->data, region->layout, dtype, region->writable, owner);
     return nb::module_::import_("numpy").attr("array")(view, wanted_dtype, nb::arg("copy") = copy);
   }
 
-  nb::dict cuda_array_interface() const {
+  nb::typed<nb::dict, nb::str, Any> cuda_array_interface() const {
     if (on_host()) throw nb::attribute_error("a CPU buffer has no __cuda_array_interface__");
     nb::dict interface;
     interface["version"] = 3;
-    interface["shape"] = to_tuple(loan->layout.shape);
+    interface["shape"] = to_tuple(region->layout.shape);
     interface["strides"] = byte_strides();
     interface["typestr"] = dtype.attr("str");
-    interface["data"] = nb::make_tuple(loan->bytes ? address() : 0, !loan->writable);
-    interface["stream"] = loan->stream;
+    interface["data"] = nb::make_tuple(region->bytes ? address() : 0, !region->writable);
+    interface["stream"] = region->stream;
     return interface;
   }
 };
 
 class BufferViews final : public Views {
  public:
-  explicit BufferViews(const Plan& plan)
-      : plan_(plan), library_(plan.python->library), states_(plan.ports.size()) {
+  BufferViews(const Plan& plan, const ArrayLibrary& library)
+      : plan_(plan), library_(library), states_(plan.ports.size()) {
     arrays.resize(states_.size());
   }
 
   void open(const Element& element) override { element_ = &element; }
 
   nb::object make(size_t port) override {
-    if (library_.kind != ArrayLibrary::Kind::kMovable) return library_.make(lend(port));
+    if (library_.kind != ArrayLibrary::Kind::kMovable) return (*library_.make)(buffer_for(port));
     State& state = states_[port];
     char* data = element_->data[port];
-    if (state.movable.is_valid() && fits(*state.loan, port)) {
+    if (state.movable.is_valid() && fits(*state.region, port)) {
       if (data != state.data) state.move_to(data);
       if (shape_of(state.array).equal(state.shape)) return nb::borrow(state.array);
     }
-    state.movable = library_.make(lend(port));
+    state.movable = (*library_.make)(buffer_for(port));
     state.references = count_references(state.movable);
     state.move_to(data);
     state.shape = shape_of(state.array);
@@ -202,16 +200,16 @@ class BufferViews final : public Views {
   }
 
   bool try_store(size_t port, nb::handle value) override {
-    if (library_.store.is_none()) return false;
+    if (!library_.store) return false;
     return nb::cast<bool>(
-        library_.store(arrays[port].is_valid() ? arrays[port] : make(port), value));
+        (*library_.store)(arrays[port].is_valid() ? arrays[port] : make(port), value));
   }
 
   void close() override {
     for (nb::object& array : arrays) array.reset();
     for (State& state : states_) {
-      if (state.loan) state.loan->expired = true;
-      // Without our references, the loan tells whether anybody else's remain.
+      if (state.region) state.region->expired = true;
+      // Without our references, the region tells whether anybody else's remain.
       if (state.movable.is_valid() && count_references(state.movable) != state.references) {
         state.movable.reset();
       }
@@ -233,14 +231,14 @@ class BufferViews final : public Views {
 
  private:
   struct State {
-    std::shared_ptr<Loan> loan;
+    std::shared_ptr<Region> region;
     nb::object movable;
     Py_ssize_t references = 0;
     char* data = nullptr;
     nb::handle array;  ///< The part of `movable` that is over `data`.
     nb::object shape;  ///< As it was made, since a function can reshape an array in place.
 
-    bool is_held() const { return !movable.is_valid() && loan.use_count() > 1; }
+    bool is_held() const { return !movable.is_valid() && region.use_count() > 1; }
 
     void move_to(char* to) {
       array = movable[0](reinterpret_cast<uintptr_t>(to));
@@ -264,28 +262,29 @@ class BufferViews final : public Views {
     return count;
   }
 
-  bool fits(const Loan& loan, size_t port) const {
+  bool fits(const Region& region, size_t port) const {
     const Frame& frame = element_->frame();
-    const std::vector<int64_t>& shape = loan.layout.shape;
-    return loan.device.device_id == frame.device_id &&
+    const std::vector<int64_t>& shape = region.layout.shape;
+    return region.device.device_id == frame.device_id &&
            std::equal(shape.begin(), shape.end(), frame.buffer(port).dims + plan_.loop_rank);
   }
 
-  Buffer lend(size_t index) {
+  Buffer buffer_for(size_t index) {
     const Frame& frame = element_->frame();
     const PlannedPort& port = plan_.ports[index];
     // DLPack numbers every CPU 0, whatever XLA calls it.
     nb::dlpack::device device{frame.on_device ? nb::device::cuda::value : nb::device::cpu::value,
                               frame.on_device ? frame.device_id : 0};
-    states_[index].loan = std::make_shared<Loan>(Loan{Layout(frame, index),
-                                                      element_->data[index],
-                                                      element_->bytes[index],
-                                                      device,
-                                                      reinterpret_cast<uintptr_t>(frame.stream),
-                                                      port.writable(),
-                                                      false,
-                                                      {}});
-    return {states_[index].loan, port.dtype, port.dlpack_dtype, port.itemsize};
+    states_[index].region =
+        std::make_shared<Region>(Region{Layout(frame, index),
+                                        element_->data[index],
+                                        element_->bytes[index],
+                                        device,
+                                        reinterpret_cast<uintptr_t>(frame.stream),
+                                        port.writable(),
+                                        false,
+                                        {}});
+    return {states_[index].region, port.dtype, port.dlpack_dtype, port.itemsize};
   }
 
   const Plan& plan_;
@@ -296,21 +295,31 @@ class BufferViews final : public Views {
 
 }  // namespace
 
-std::unique_ptr<Views> make_buffer_views(const Plan& plan) {
-  return std::make_unique<BufferViews>(plan);
+std::unique_ptr<Views> make_buffer_views(const Plan& plan, const ArrayLibrary& library) {
+  return std::make_unique<BufferViews>(plan, library);
 }
 
 void bind_buffer(nb::module_& module, MakeNumpyView numpy_view) {
   using namespace nb::literals;
   nb::class_<Buffer>(module, "Buffer",
                      "One of XLA's buffers, as a DLPack producer. Valid only during the call.")
-      .def_ro("dtype", &Buffer::dtype, "The NumPy dtype.")
-      .def_prop_ro("shape", [](const Buffer& self) { return to_tuple(self.loan->layout.shape); })
+      .def_ro("dtype", &Buffer::dtype, "The NumPy dtype.",
+              nb::sig("def dtype(self) -> numpy.dtype[typing.Any]"))
+      .def_prop_ro(
+          "shape", [](const Buffer& self) { return to_tuple(self.region->layout.shape); },
+          "The size of each axis.")
       .def_prop_ro("strides", &Buffer::byte_strides, "In bytes, as in NumPy.")
-      .def_prop_ro("ndim", [](const Buffer& self) { return self.loan->layout.shape.size(); })
-      .def_prop_ro("size", [](const Buffer& self) { return self.loan->bytes / self.itemsize; })
-      .def_prop_ro("nbytes", [](const Buffer& self) { return self.loan->bytes; })
-      .def_prop_ro("writeable", [](const Buffer& self) { return self.loan->writable; })
+      .def_prop_ro(
+          "ndim", [](const Buffer& self) { return self.region->layout.shape.size(); },
+          "The number of axes.")
+      .def_prop_ro(
+          "size", [](const Buffer& self) { return self.region->bytes / self.itemsize; },
+          "The number of elements.")
+      .def_prop_ro(
+          "nbytes", [](const Buffer& self) { return self.region->bytes; }, "The number of bytes.")
+      .def_prop_ro(
+          "writeable", [](const Buffer& self) { return self.region->writable; },
+          "False for an input.")
       .def_prop_ro("ptr", &Buffer::address, "The address of the first element.")
       .def_prop_ro("__cuda_array_interface__", &Buffer::cuda_array_interface)
       .def(
@@ -318,20 +327,23 @@ void bind_buffer(nb::module_& module, MakeNumpyView numpy_view) {
           [numpy_view](const Buffer& self, nb::handle dtype, nb::handle copy) {
             return self.numpy(numpy_view, dtype, copy);
           },
-          "dtype"_a = nb::none(), "copy"_a = nb::none())
+          "dtype"_a = nb::none(), "copy"_a = nb::none(),
+          nb::sig("def __array__(self, dtype: typing.Any = None, copy: bool | None = None) -> "
+                  "numpy.typing.NDArray[typing.Any]"))
       .def("__dlpack__", &Buffer::dlpack, nb::kw_only(), "stream"_a = nb::none(),
            "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none())
       .def("_private_copy",
            [](const Buffer& self) {
-             return Buffer{self.copied_loan(), self.dtype, self.dlpack_dtype, self.itemsize};
+             return Buffer{self.copied_region(), self.dtype, self.dlpack_dtype, self.itemsize};
            })
       .def("__dlpack_device__", &Buffer::device)
       .def("__repr__", [](const Buffer& self) {
         return nb::str("Buffer(shape={}, dtype={}, device={}, {})")
-            .format(to_tuple(self.loan->layout.shape), self.dtype, self.on_host() ? "cpu" : "cuda",
-                    self.loan->expired    ? "expired"
-                    : self.loan->writable ? "writable"
-                                          : "read-only");
+            .format(to_tuple(self.region->layout.shape), self.dtype,
+                    self.on_host() ? "cpu" : "cuda",
+                    self.region->expired    ? "expired"
+                    : self.region->writable ? "writable"
+                                            : "read-only");
       });
 }
 

@@ -14,6 +14,6 @@ using MakeNumpyView = nb::object (*)(char* data, const Layout& layout, nb::handl
 void bind_buffer(nb::module_& module, MakeNumpyView numpy_view);
 
 /// Views that are Buffers, or what the plan's library makes of them.
-std::unique_ptr<Views> make_buffer_views(const Plan& plan);
+std::unique_ptr<Views> make_buffer_views(const Plan& plan, const ArrayLibrary& library);
 
 }  // namespace jaxcb

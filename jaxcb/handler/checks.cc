@@ -88,18 +88,18 @@ bool is_fresh_scalar(const Element& element, size_t port) {
 }
 
 /// Reading a mark would synchronise, so one is looked at only if the function returns a scalar.
-void call_on_device(Callee& callee, Element& element) {
+void call_on_device(Caller& caller, Element& element) {
   const Frame& frame = element.frame();
   for (size_t port = frame.plan.num_operands; port < frame.plan.ports.size(); ++port) {
-    if (frame.plan.python && is_fresh_scalar(element, port)) {
+    if (is_fresh_scalar(element, port) && caller.may_return_scalar()) {
       frame.memory.put(element.data[port], std::min(element.bytes[port], sizeof(uint32_t)),
                        static_cast<uint32_t>(mark_for(element, port)));
     }
   }
-  callee.call(element);
+  caller.call(element);
 }
 
-void investigate(Callee& callee, Element& element, size_t port) {
+void investigate(Caller& caller, Element& element, size_t port) {
   Plan& plan = element.frame().plan;
   size_t bytes = element.bytes[port];
   bool tells = one_component_tells(plan.ports[port]);
@@ -118,7 +118,7 @@ void investigate(Callee& callee, Element& element, size_t port) {
     if (role == Role::kZeroed)
       element.frame().memory.zero(element.data[other], element.bytes[other]);
   }
-  callee.call(element);
+  caller.call(element);
   if (is_all_mark(element, port)) throw Misuse{"unwritten", port};
   if (holds_mark(element, port)) plan.writes_sparsely = true;
 }
@@ -134,7 +134,7 @@ void write(const Element& element, size_t port, const Bytes& bytes) {
 }
 
 /// One call with every fresh result filled with the mark. Inputs are compared, and put back.
-void call_filled(Callee& callee, const Element& element, const std::vector<Bytes>& before) {
+void call_filled(Caller& caller, const Element& element, const std::vector<Bytes>& before) {
   const Plan& plan = element.frame().plan;
   for (size_t port = plan.num_operands; port < plan.ports.size(); ++port) {
     if (plan.ports[port].role == Role::kFresh) {
@@ -145,7 +145,7 @@ void call_filled(Callee& callee, const Element& element, const std::vector<Bytes
       write(element, port, before[port]);
     }
   }
-  callee.call(element);
+  caller.call(element);
   element.frame().memory.synchronize();
 
   std::optional<size_t> changed;
@@ -206,10 +206,10 @@ std::string scalar_mark(const Element& element, size_t port) {
   return {reinterpret_cast<const char*>(&mark), size};
 }
 
-void call_checked(Callee& callee, Element& element) {
+void call_checked(Caller& caller, Element& element) {
   const Plan& plan = element.frame().plan;
   element.mark = next_mark(element.mark);
-  if (element.frame().on_device) return call_on_device(callee, element);
+  if (element.frame().on_device) return call_on_device(caller, element);
 
   bool is_sparse = plan.writes_sparsely;
   for (size_t port = plan.num_operands; port < plan.ports.size(); ++port) {
@@ -220,14 +220,14 @@ void call_checked(Callee& callee, Element& element) {
       mark_samples(element, port);
     }
   }
-  callee.call(element);
+  caller.call(element);
   for (size_t port = plan.num_operands; port < plan.ports.size(); ++port) {
     if (plan.ports[port].role != Role::kFresh || !holds_mark(element, port)) continue;
-    if (!is_sparse || is_all_mark(element, port)) investigate(callee, element, port);
+    if (!is_sparse || is_all_mark(element, port)) investigate(caller, element, port);
   }
 }
 
-void call_audited(Callee& callee, Element& element) {
+void call_audited(Caller& caller, Element& element) {
   const Plan& plan = element.frame().plan;
   std::vector<Bytes> before(plan.ports.size());
   for (size_t port = 0; port < before.size(); ++port) {
@@ -238,7 +238,7 @@ void call_audited(Callee& callee, Element& element) {
   }
 
   element.mark = next_mark(element.mark);
-  call_filled(callee, element, before);
+  call_filled(caller, element, before);
   std::vector<Suspects> doubtful;
   for (size_t port = plan.num_operands; port < plan.ports.size(); ++port) {
     if (plan.ports[port].role != Role::kFresh) continue;
@@ -250,7 +250,7 @@ void call_audited(Callee& callee, Element& element) {
   if (doubtful.empty()) return;
 
   element.mark = opposite_mark(element.mark);
-  call_filled(callee, element, before);
+  call_filled(caller, element, before);
   for (Suspects& suspects : doubtful) {
     if (suspects.narrow(element)) suspects.blame(plan);
   }

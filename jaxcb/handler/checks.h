@@ -11,10 +11,10 @@ namespace jaxcb {
 
 /// Finds a result in host memory that was never written. It takes constant time, unless the
 /// function has been seen to write only here and there.
-void call_checked(Callee& callee, Element& element);
+void call_checked(Caller& caller, Element& element);
 
 /// Finds every unwritten element and every changed input, on any platform.
-void call_audited(Callee& callee, Element& element);
+void call_audited(Caller& caller, Element& element);
 
 /// The bytes that a 0-d result starts with until it is written; empty for any other result.
 std::string scalar_mark(const Element& element, size_t port);

@@ -1,21 +1,31 @@
-// Runs a frame: prepares its results, takes the locks, and calls the function on each element.
+// Runs a frame: prepares its results, takes the locks, and follows its route.
 #pragma once
 
 #include <atomic>
+#include <random>
 
 #include "jaxcb/handler/failure.h"
 #include "jaxcb/handler/frame.h"
+#include "jaxcb/handler/interrupts.h"
 
 namespace jaxcb {
 
 /// Call without the GIL: a lock is always taken first, so the two cannot deadlock.
 Outcome execute(const Frame& frame) noexcept;
 
-/// The frame whose function this thread is running, or null.
-const Frame* current_frame() noexcept;
+class PythonCall;
 
-/// The element of that frame.
-const Element& current_element() noexcept;
+/// What a thread is running.
+struct ThreadState {
+  ThreadState() { element.mark = std::random_device()(); }
+
+  const Frame* frame = nullptr;
+  Element element;
+  PythonCall* python_call = nullptr;
+  SignalCheck signals;
+};
+
+ThreadState& this_thread() noexcept;
 
 /// How many `debug()` blocks are open. Not per thread, since XLA picks the thread.
 extern std::atomic<int> debug_depth;

@@ -1,9 +1,6 @@
 #include "jaxcb/handler/failure.h"
 
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
+#include "jaxcb/handler/interpreter.h"
 #include "jaxcb/handler/views.h"
 
 namespace jaxcb {
@@ -15,14 +12,14 @@ nb::object current_error(const Plan& plan) {
   } catch (const nb::python_error& error) {
     return nb::borrow(error.value());
   } catch (const Misuse& misuse) {
-    return plan.hooks.attr("misuse")(misuse.kind, misuse.port, misuse.detail);
+    return plan.reporter.misuse(misuse.kind, misuse.port, misuse.detail);
   } catch (const std::exception& error) {
     return nb::handle(PyExc_RuntimeError)(error.what());
   }
 }
 
-std::vector<std::pair<uintptr_t, uintptr_t>> address_ranges(const Frame& frame) {
-  std::vector<std::pair<uintptr_t, uintptr_t>> ranges;
+Ranges address_ranges(const Frame& frame) {
+  Ranges ranges;
   for (size_t port = 0; port < frame.plan.ports.size(); ++port) {
     auto start = reinterpret_cast<uintptr_t>(frame.buffer(port).data);
     ranges.emplace_back(start, start + frame.bytes(port));
@@ -58,11 +55,11 @@ std::string report_failure(const Element& element, Views* views) noexcept {
     error = current_error(plan);
     auto ranges = address_ranges(element.frame());
     nb::list anchors = views ? views->anchors() : nb::list();
-    text = nb::cast<std::string>(plan.hooks.attr("report")(error, element.index, ranges, anchors));
+    text = nb::cast<std::string>(plan.reporter.report(error, element.index, ranges, anchors));
     anchors.clear();
     if (views) {
       views->close();
-      if (views->has_offspring()) plan.hooks.attr("rescue")(ranges, views->anchors());
+      if (views->has_offspring()) plan.reporter.rescue(ranges, views->anchors());
     }
   } catch (const nb::python_error& second) {
     if (second.matches(PyExc_KeyboardInterrupt)) error = nb::borrow(second.value());
@@ -73,6 +70,11 @@ std::string report_failure(const Element& element, Views* views) noexcept {
   if (views) views->abandon();
   forward_interrupt(error);
   return text;
+}
+
+std::string report_failure_without_gil(const Element& element) noexcept {
+  Interpreter interpreter;
+  return interpreter ? report_failure(element, nullptr) : Interpreter::kClosedMessage;
 }
 
 }  // namespace jaxcb

@@ -21,5 +21,6 @@ struct Misuse {
 /// Reports the exception being handled, and makes `views` (which may be null) safe to keep.
 /// Needs the GIL.
 std::string report_failure(const Element& element, Views* views) noexcept;
+std::string report_failure_without_gil(const Element& element) noexcept;
 
 }  // namespace jaxcb

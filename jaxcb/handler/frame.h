@@ -1,4 +1,4 @@
-// One visit of XLA to the handler, and one batch element of it.
+// One entry of XLA into the handler, which is a frame, and one batch element of it.
 #pragma once
 
 #include <algorithm>
@@ -10,6 +10,9 @@
 
 namespace jaxcb {
 
+struct ArrayLibrary;
+class Views;
+
 /// The memory operations of a platform, ordered on the call's stream. They throw on failure.
 class Memory {
  public:
@@ -18,6 +21,8 @@ class Memory {
   virtual void put(void* data, size_t bytes, uint32_t value) const = 0;
   /// Either side may be host memory. The copy is complete on return.
   virtual void copy(void* to, const void* from, size_t bytes) const = 0;
+  /// From host memory, which may be freed on return. It does not wait for the stream.
+  virtual void upload(void* to, const void* from, size_t bytes) const = 0;
   virtual void synchronize() const = 0;
   /// Announces that a result is about to be written for the first time.
   virtual void prepare(void* data, size_t bytes) const = 0;
@@ -43,12 +48,12 @@ struct Frame {
   void* const* results;
   const Memory& memory;
   const Pool* pool;  ///< May be null.
-  std::unique_ptr<Views> (*make_views)(const Plan&);
+  std::unique_ptr<Views> (*make_views)(const Plan&, const ArrayLibrary&);
   bool on_device;
   int32_t device_id;
   void* stream;
   const XLA_FFI_CallFrame* xla_call;  ///< Null on the route through the host.
-  mutable int64_t serial = 0;         ///< Given on demand, with the GIL.
+  mutable int64_t number = 0;         ///< Given on demand, with the GIL.
 
   const XLA_FFI_Buffer& buffer(size_t port) const {
     void* entry = port < plan.num_operands ? operands[port] : results[port - plan.num_operands];
@@ -73,19 +78,17 @@ struct Frame {
     return 1;
   }
 
+  std::vector<int64_t> batch_shape() const {
+    std::vector<int64_t> shape;
+    for (size_t axis = 0; axis < plan.batch_rank; ++axis) shape.push_back(batch_size(axis));
+    return shape;
+  }
+
   int64_t num_elements() const {
     int64_t count = 1;
     for (size_t axis = 0; axis < plan.loop_rank; ++axis) count *= batch_size(axis);
     return count;
   }
-};
-
-/// Does the work of a whole frame without Python.
-class Shortcut {
- public:
-  virtual ~Shortcut() = default;
-  /// If it returns false, the frame is run from Python, which gives any error its usual form.
-  virtual bool run(const Frame& frame) const = 0;
 };
 
 /// The shape and strides (in items) of the array that the function sees for a port.
@@ -155,12 +158,14 @@ class Element {
 };
 
 /// Calls the user's function on one element; throws if it fails.
-class Callee {
+class Caller {
  public:
   virtual void call(const Element& element) = 0;
+  /// Whether the function could return a scalar in place of writing it.
+  virtual bool may_return_scalar() const { return false; }
 
  protected:
-  ~Callee() = default;
+  ~Caller() = default;
 };
 
 }  // namespace jaxcb

@@ -2,8 +2,6 @@
 
 #include <unordered_map>
 
-#include "jaxcb/handler/views.h"
-
 namespace jaxcb {
 namespace {
 
@@ -25,8 +23,6 @@ struct LastFound {
 thread_local LastFound last_found{};
 
 }  // namespace
-
-Plan::Plan() = default;
 
 Plan::~Plan() {
   std::lock_guard guard(registry.mutex);

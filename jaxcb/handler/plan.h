@@ -1,13 +1,18 @@
-// Everything about a call that is decided before run time. Built by jaxcb/_lowering/plan.py.
+// Everything about a call that is decided before run time. Built by jaxcb/_routes/route.py.
 #pragma once
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+#include <nanobind/typing.h>
 
 #include <array>
 #include <atomic>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -18,8 +23,18 @@ namespace jaxcb {
 
 namespace nb = nanobind;
 
-class Shortcut;
-class Views;
+class Route;
+
+/// A Python function. Its signature goes into the type stub.
+template <class Signature>
+using Function = nb::typed<nb::callable, Signature>;
+
+/// Stands for Python's `Any` in such a signature.
+using Any = nb::any;
+
+using Sizes = nb::typed<nb::tuple, int, nb::ellipsis>;
+
+inline Sizes to_tuple(const std::vector<int64_t>& sizes) { return nb::tuple(nb::cast(sizes)); }
 
 /// What the function may do with a buffer, and what is in it beforehand.
 enum class Role : uint8_t {
@@ -46,91 +61,26 @@ struct PlannedPort {
   bool writable() const { return role != Role::kInput && role != Role::kDonor; }
 };
 
-/// How to build one Python argument from the ports' arrays.
-struct Recipe {
-  enum class Kind : uint8_t { kConstant, kWeakConstant, kPort, kCopy, kTuple, kTree };
-
-  Kind kind;
-  /// By kind: the constant, a weak reference, None, a function of the port's array, the tuple's
-  /// type, or a function of a list of leaves.
-  nb::object object;
-  size_t port;
-  std::vector<Recipe> children;
-  /// For a tree in which the function could rebind a result: lists its leaves. Otherwise None.
-  nb::object list_leaves;
-};
-
-/// How the handler makes the arrays of one library. The objects are Python functions, or None.
-struct ArrayLibrary {
-  enum class Kind : uint8_t {
-    kNumpy,
-    kOverNumpy,    ///< `make` converts a NumPy view, and `store` converts an array to NumPy.
-    kOverBuffers,  ///< `make` converts a Buffer.
-    /// `make` turns a Buffer into a tuple. Its first item moves the others to an address, and gives
-    /// the array among them to use there. They are all the objects that could keep the memory.
-    kMovable,
-  };
-
-  Kind kind;
-  nb::object make;
-  /// `store(out, value)` copies a value that needs no conversion, and says whether it has.
-  nb::object store;
-  /// If writing to an array can move it: something that changes when it does.
-  nb::object fingerprint;
-};
-
-struct PythonTarget {
-  nb::object function;
-  bool weak;                      ///< `function` is a weak reference.
-  std::vector<Recipe> arguments;  ///< Positional ones, then those in `keywords`.
-  nb::tuple keywords;
-  ArrayLibrary library;
-  bool returns_result;  ///< The function has no `out`.
-  /// Where the parts of a returned result go, if the handler may copy them by itself. The object of
-  /// a tree lists a value's leaves, or gives None if it has another structure.
-  std::optional<Recipe> returned;
-  /// None, or a function of the device and the stream. It gives None, or a context it has entered.
-  nb::object enter_scope;
-  bool through_hook;  ///< The `invoke` hook makes the calls. Guarded by the GIL, since it can
-                      ///< change.
-  bool calls_jax;
-};
-
-/// One machine word passed to a native function.
-struct Word {
-  enum class Kind : uint8_t {
-    kConstant,
-    kFloat,  ///< The bits of a constant that travels in a floating-point register.
-    kPort,
-    kCopy,  ///< A private copy of a port.
-    kPortList,
-    kStream,
-    kScratch,    ///< Room for a word that nobody reads.
-    kException,  ///< Room for Numba's pointer to an exception.
-  };
-
-  Kind kind;
-  intptr_t value;  ///< The constant, or the index of the (first) port.
-};
-
-struct NativeTarget {
-  /// What the function's return value means.
-  enum class Status : uint8_t { kNothing, kZeroIsSuccess, kNumba };
-
-  uintptr_t address;
-  std::vector<Word> words;
-  Status status;
-  bool words_follow_shapes;  ///< Ask the `native_words` hook once for each new set of shapes.
-};
-
 /// Keeps the calls of a function from overlapping. GPUs do not share a mutex, because one that
 /// waits for another can deadlock against a collective.
 struct Lock {
   std::array<std::mutex, 64> by_device;
 };
 
+/// The first and last address of each buffer of a call.
+using Ranges = std::vector<std::pair<uintptr_t, uintptr_t>>;
+
+/// What the handler needs of Python when a call fails.
+struct Reporter {
+  /// The exception for a `Misuse`.
+  Function<Any(std::string, size_t, int64_t)> misuse;
+  /// From an exception, its element's index and the call's memory: the text of XLA's error.
+  Function<std::string(Any, std::vector<int64_t>, Ranges, std::vector<Any>)> report;
+  /// Cuts every array in the process off from the call's memory.
+  Function<void(Ranges, std::vector<Any>)> rescue;
+};
+
 struct Plan {
-  Plan();
   ~Plan();
 
   /// Makes the plan findable under the first free key from `preferred_key` on.
@@ -138,25 +88,21 @@ struct Plan {
   /// Returns null if no live plan has the key.
   static Plan* find(uint64_t key) noexcept;
 
-  uint64_t key = 0;
   std::vector<PlannedPort> ports;  ///< Operands, then results.
-  size_t num_operands = 0;
-  size_t batch_rank = 0;  ///< Leading axes of every buffer; an operand's may be 1, to broadcast.
-  size_t loop_rank = 0;   ///< Those of them that the handler loops over.
-  bool parallel = false;
-  bool pure = true;
+  size_t num_operands;
+  size_t batch_rank;  ///< Leading axes of every buffer; an operand's may be 1, to broadcast.
+  size_t loop_rank;   ///< Those of them that the handler loops over.
+  bool parallel;
+  bool pure;
+  bool may_nest;  ///< Whether the function may enter the handler again on its own thread.
   std::optional<size_t> mask;  ///< A boolean operand. Where it is all false, a call gives zeros.
   std::vector<std::shared_ptr<Lock>> locks;  ///< Sorted, so that all take them in one order.
-  nb::object hooks;                          ///< A jaxcb._runtime.hooks.Hooks.
-  std::optional<PythonTarget> python;
-  std::optional<NativeTarget> native;  ///< Beside `python`, it is the same function's machine code.
-  std::shared_ptr<Shortcut> shortcut;  ///< May be null.
+  std::shared_ptr<Route> route;
+  Reporter reporter;
+  nb::object site;  ///< What `current_site` tells the function.
 
-  // What earlier calls have left or found out.
-  std::vector<std::unique_ptr<Views>> idle_views;  ///< Guarded by the GIL.
-  std::atomic<bool> writes_sparsely{false};        ///< Samples miss its writes, so mark everything.
-  std::mutex words_mutex;
-  std::map<std::vector<int64_t>, std::vector<Word>> words_by_shapes;
+  uint64_t key = 0;
+  std::atomic<bool> writes_sparsely{false};  ///< Samples miss its writes, so mark everything.
 };
 
 }  // namespace jaxcb

@@ -1,6 +1,7 @@
 #include "jaxcb/handler/python_call.h"
 
 #include "jaxcb/handler/checks.h"
+#include "jaxcb/handler/doorbell.h"
 
 namespace jaxcb {
 namespace {
@@ -45,39 +46,34 @@ class ArgumentStack {
 
 }  // namespace
 
-PythonCall::PythonCall(const Frame& frame) noexcept : frame_(frame), target_(*frame.plan.python) {}
-
 void PythonCall::enter(bool debug) {
-  Plan& plan = frame_.plan;
-  function_ = target_.weak ? target_.function() : target_.function;
+  if (Doorbell::answer()) route_.on_doorbell();
+  function_ = route_.weak ? route_.function() : route_.function;
   if (function_.is_none()) throw Misuse{"collected"};
 
-  if (!plan.idle_views.empty()) {
-    views_ = std::move(plan.idle_views.back());
-    plan.idle_views.pop_back();
+  if (!route_.idle_views.empty()) {
+    views_ = std::move(route_.idle_views.back());
+    route_.idle_views.pop_back();
   } else {
-    views_ = frame_.make_views(plan);
+    views_ = frame_.make_views(frame_.plan, route_.library);
+    views_->copies.resize(frame_.plan.ports.size());
   }
 
-  if (target_.enter_scope.is_none() && !debug) return;
-  auto stream = reinterpret_cast<uintptr_t>(frame_.stream);
-  nb::object scope = debug ? plan.hooks.attr("enter_scope")(frame_.device_id, stream, true)
-                           : target_.enter_scope(frame_.device_id, stream);
+  if (!route_.enter_scope && !debug) return;
+  const auto& enter_scope = debug ? route_.enter_debug_scope : *route_.enter_scope;
+  nb::object scope = enter_scope(frame_.device_id, reinterpret_cast<uintptr_t>(frame_.stream));
   if (!scope.is_none()) scope_ = std::move(scope);
 }
 
 void PythonCall::call(const Element& element) {
+  if (route_.before_call) (*route_.before_call)();
   views_->open(element);
-  if (target_.through_hook) {
-    invoke_hook(element);
-    check_unmoved();
-  } else {
+  {
     nb::object value = invoke();
     if (!fingerprints_.empty()) check_unmoved();
-    if (!is_settled(value)) finish(element, value);
-    fingerprints_.clear();
+    if (!value.is(route_.settled) && !is_settled(value)) finish(element, value);
   }
-  containers_.clear();
+  release_arguments();
   views_->close();
   if (views_->is_any_held()) reclaim();
   // A ufunc runs no bytecode, so Python would not notice Ctrl-C by itself.
@@ -86,11 +82,20 @@ void PythonCall::call(const Element& element) {
 
 void PythonCall::leave() {
   exit_scope();
-  frame_.plan.idle_views.push_back(std::move(views_));
+  route_.idle_views.push_back(std::move(views_));
+}
+
+void PythonCall::release_arguments() {
+  fingerprints_.clear();
+  containers_.clear();
+  if (std::exchange(has_copies_, false)) {
+    for (nb::object& copy : views_->copies) copy.reset();
+  }
+  has_copied_result_ = false;
 }
 
 std::string PythonCall::fail(const Element& element) noexcept {
-  containers_.clear();
+  release_arguments();
   try {
     exit_scope();
   } catch (nb::python_error& error) {
@@ -106,55 +111,65 @@ void PythonCall::exit_scope() {
   scope.attr(exit)(nb::none(), nb::none(), nb::none());
 }
 
-const nb::object& PythonCall::array(size_t port) {
-  nb::object& array = views_->arrays[port];
-  if (array.is_valid()) return array;
-  array = views_->make(port);
-  if (port >= frame_.plan.num_operands && !target_.library.fingerprint.is_none()) {
-    fingerprints_.emplace_back(port, target_.library.fingerprint(array));
+const nb::object& PythonCall::view(size_t port) {
+  nb::object& view = views_->arrays[port];
+  if (view.is_valid()) return view;
+  view = views_->make(port);
+  if (port >= frame_.plan.num_operands && route_.library.fingerprint) {
+    fingerprints_.emplace_back(port, (*route_.library.fingerprint)(view));
   }
-  return array;
+  return view;
+}
+
+const nb::object& PythonCall::array(size_t port) {
+  if (has_copies_ && views_->copies[port].is_valid()) return views_->copies[port];
+  Copy kind = route_.copies[port].load(std::memory_order_relaxed);
+  if (kind == Copy::kNone) return view(port);
+
+  bool is_result = port >= frame_.plan.num_operands;
+  has_copies_ = true;
+  has_copied_result_ |= is_result;
+  nb::object& copy = views_->copies[port];
+  copy = views_->copy(port);
+  if (!copy.is_valid()) copy = route_.copy(view(port));
+  if (kind == Copy::kDetached && !is_result) route_.protect(copy);
+  return copy;
 }
 
 void PythonCall::check_unmoved() {
   for (const auto& [port, before] : fingerprints_) {
     const nb::object& result = views_->arrays[port];
-    if (!before.equal(target_.library.fingerprint(result))) {
-      frame_.plan.hooks.attr("refuse_moved")(port - frame_.plan.num_operands, result);
+    if (!before.equal((*route_.library.fingerprint)(result))) {
+      route_.refuse_moved(port - frame_.plan.num_operands, result);
     }
   }
-  fingerprints_.clear();
 }
 
-nb::object PythonCall::build(const Recipe& recipe) {
-  if (recipe.kind == Recipe::Kind::kPort) return array(recipe.port);
-  if (recipe.kind == Recipe::Kind::kConstant) return recipe.object;
-  if (recipe.kind == Recipe::Kind::kCopy) {
-    nb::object copy = views_->copy(recipe.port);
-    return copy.is_valid() ? copy : recipe.object(array(recipe.port));
-  }
-  if (recipe.kind == Recipe::Kind::kWeakConstant) {
-    nb::object constant = recipe.object();
+nb::object PythonCall::build(const Template& node) {
+  if (node.kind == Template::Kind::kPort) return array(node.port);
+  if (node.kind == Template::Kind::kConstant) return node.object;
+  if (node.kind == Template::Kind::kWeakConstant) {
+    nb::object constant = node.object();
     if (constant.is_none()) throw Misuse{"collected"};
     return constant;
   }
 
-  bool is_tree = recipe.kind == Recipe::Kind::kTree;
-  nb::object items = new_tuple(is_tree ? nb::handle(&PyTuple_Type) : nb::handle(recipe.object),
-                               static_cast<Py_ssize_t>(recipe.children.size()));
+  bool is_tree = node.kind == Template::Kind::kTree;
+  nb::object items = new_tuple(is_tree ? nb::handle(&PyTuple_Type) : nb::handle(node.object),
+                               static_cast<Py_ssize_t>(node.children.size()));
   Py_ssize_t index = 0;
-  for (const Recipe& child : recipe.children) {
+  for (const Template& child : node.children) {
     PyObject* item = build(child).release().ptr();
     PyTuple_SET_ITEM(items.ptr(), index++, item);
   }
   if (!is_tree) return items;
-  nb::object tree = recipe.object(items);
-  if (!recipe.list_leaves.is_none()) containers_.push_back({&recipe, tree, items});
+  nb::object tree = node.object(items);
+  if (node.list_leaves) containers_.push_back({&node, tree, items});
   return tree;
 }
 
 bool PythonCall::Container::is_intact() const {
-  nb::list found(recipe->list_leaves(tree));
+  nb::list found((*node->list_leaves)(tree));
   size_t count = 0;
   for (nb::handle leaf : leaves) {
     if (leaf.is_none()) continue;
@@ -164,91 +179,75 @@ bool PythonCall::Container::is_intact() const {
 }
 
 nb::object PythonCall::invoke() {
-  ArgumentStack stack(target_.arguments.size());
-  for (const Recipe& recipe : target_.arguments) stack.push(build(recipe));
-  size_t num_keywords = target_.keywords.size();
-  size_t num_positional = target_.arguments.size() - num_keywords;
+  ArgumentStack stack(route_.arguments.size());
+  for (const Template& node : route_.arguments) stack.push(build(node));
+  size_t num_keywords = route_.keywords.size();
+  size_t num_positional = route_.arguments.size() - num_keywords;
   return checked(PyObject_Vectorcall(function_.ptr(), stack.items(),
                                      num_positional | PY_VECTORCALL_ARGUMENTS_OFFSET,
-                                     num_keywords ? target_.keywords.ptr() : nullptr));
+                                     num_keywords ? route_.keywords.ptr() : nullptr));
 }
 
 /// Whether a return value needs no more attention.
 bool PythonCall::is_settled(nb::handle value) {
+  if (has_copied_result_) return false;
   for (const Container& container : containers_) {
     if (!container.is_intact()) return false;
   }
-  if (target_.returns_result) return target_.returned && try_return(*target_.returned, value);
+  if (route_.returns_result) return route_.returned && try_return(*route_.returned, value);
   if (value.is_none()) return true;
   auto results = views_->arrays.begin() + static_cast<ptrdiff_t>(frame_.plan.num_operands);
   return std::any_of(results, views_->arrays.end(), [&](nb::handle out) { return out.is(value); });
 }
 
-/// If it gives up half way, the `finish` hook stores every part again.
-bool PythonCall::try_return(const Recipe& recipe, nb::handle value) {
-  if (recipe.kind == Recipe::Kind::kPort) return views_->try_store(recipe.port, value);
-  if (recipe.kind == Recipe::Kind::kConstant) return true;
-  nb::object parts = recipe.kind == Recipe::Kind::kTree ? recipe.object(value) : nb::borrow(value);
+/// If it gives up half way, `finish` stores every part again.
+bool PythonCall::try_return(const Template& node, nb::handle value) {
+  if (node.kind == Template::Kind::kPort) return views_->try_store(node.port, value);
+  if (node.kind == Template::Kind::kConstant) return true;
+  nb::object parts = node.kind == Template::Kind::kTree ? node.object(value) : nb::borrow(value);
   if (parts.is_none()) return false;
   if (!PyTuple_Check(parts.ptr()) && !PyList_Check(parts.ptr())) {
-    return recipe.children.size() == 1 && try_return(recipe.children[0], parts);
+    return node.children.size() == 1 && try_return(node.children[0], parts);
   }
   // The fields of a named tuple may contradict its order.
   if (!PyTuple_CheckExact(parts.ptr()) && !PyList_CheckExact(parts.ptr())) return false;
-  if (nb::len(parts) != recipe.children.size()) return false;
-  for (size_t index = 0; index < recipe.children.size(); ++index) {
-    if (!try_return(recipe.children[index], nb::object(parts[index]))) return false;
+  if (nb::len(parts) != node.children.size()) return false;
+  for (size_t index = 0; index < node.children.size(); ++index) {
+    if (!try_return(node.children[index], nb::object(parts[index]))) return false;
   }
   return true;
 }
 
-void PythonCall::invoke_hook(const Element& element) {
-  nb::list operands;
-  for (size_t port = 0; port < frame_.plan.num_operands; ++port) {
-    operands.append(frame_.plan.ports[port].passed ? array(port) : nb::none());
-  }
-  frame_.plan.hooks.attr("invoke")(operands, *describe_results(element));
-}
-
 void PythonCall::finish(const Element& element, nb::handle value) {
-  nb::list trees;
+  const Plan& plan = frame_.plan;
+  nb::list trees, arrays, addresses, marks;
   for (const Container& container : containers_) trees.append(container.tree);
-  frame_.plan.hooks.attr("finish")(value, trees, *describe_results(element));
-}
-
-nb::tuple PythonCall::describe_results(const Element& element) {
-  nb::list arrays, addresses, marks;
-  for (size_t port = frame_.plan.num_operands; port < frame_.plan.ports.size(); ++port) {
-    arrays.append(array(port));
-    addresses.append(reinterpret_cast<uintptr_t>(element.data[port]));
+  for (size_t port = plan.num_operands; port < plan.ports.size(); ++port) {
+    bool is_copy = views_->copies[port].is_valid();
+    arrays.append(is_copy ? views_->copies[port] : view(port));
+    addresses.append(is_copy ? 0 : reinterpret_cast<uintptr_t>(element.data[port]));
     std::string mark = scalar_mark(element, port);
     marks.append(nb::bytes(mark.data(), mark.size()));
   }
-  return nb::make_tuple(arrays, addresses, marks);
+  route_.finish(value, trees, arrays, addresses, marks);
+  for (size_t port = plan.num_operands; port < plan.ports.size(); ++port) {
+    const nb::object& copy = views_->copies[port];
+    if (copy.is_valid()) route_.copy_back(port - plan.num_operands, view(port), copy);
+  }
 }
 
 /// An array is still referred to. That is an error, unless only garbage or a tool does so.
 void PythonCall::reclaim() {
-  Plan& plan = frame_.plan;
-  nb::list held;
-  for (int generation = 0; generation < 3; ++generation) {
-    held.clear();
-    for (size_t port = 0; port < plan.ports.size(); ++port) {
-      if (views_->is_held(port)) held.append(port);
-    }
-    plan.hooks.attr("collect")(generation);
-    if (views_->is_any_held()) continue;
-    if (generation == 2 && nb::cast<bool>(plan.hooks.attr("copy_from_now_on")(held))) {
-      plan.python->through_hook = true;
-    }
-    return views_->close();
+  std::vector<size_t> held;
+  for (size_t port = 0; port < frame_.plan.ports.size(); ++port) {
+    if (views_->is_held(port)) held.push_back(port);
   }
-  plan.hooks.attr("clear_debugged_frames")();
-  for (int attempt = 0; views_->is_any_held(); ++attempt) {
-    if (!nb::cast<bool>(plan.hooks.attr("wait_for_samplers")(attempt))) break;
-  }
-  for (size_t port = 0; port < plan.ports.size(); ++port) {
+  bool are_copies_cheaper = nb::cast<bool>(route_.free_views());
+  for (size_t port : held) {
     if (views_->is_held(port)) throw Misuse{"kept", port};
+    if (are_copies_cheaper && route_.copies[port] == Copy::kNone) {
+      route_.copies[port] = Copy::kDetached;
+    }
   }
   views_->close();
 }

@@ -15,7 +15,7 @@ class SharedWork {
     {
       // A helper that starts late must not touch the work, which is gone.
       std::lock_guard guard(mutex_);
-      if (next_ >= count_ || current_frame()) return;
+      if (next_ >= count_ || this_thread().frame) return;
       ++working_;
     }
     Outcome outcome;

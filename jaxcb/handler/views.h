@@ -7,6 +7,25 @@
 
 namespace jaxcb {
 
+/// How the handler makes the arrays of one library.
+struct ArrayLibrary {
+  enum class Kind : uint8_t {
+    kNumpy,
+    kOverNumpy,    ///< `make` converts a NumPy view, and `store` converts an array to NumPy.
+    kOverBuffers,  ///< `make` converts a Buffer.
+    /// `make` turns a Buffer into a tuple. Its first item moves the others to an address, and gives
+    /// the array among them to use there. They are all the objects that could keep the memory.
+    kMovable,
+  };
+
+  Kind kind;
+  std::optional<Function<Any(Any)>> make;
+  /// `store(out, value)` copies a value that needs no conversion, and says whether it has.
+  std::optional<nb::object> store;
+  /// If writing to an array can move it: something that changes when it does.
+  std::optional<Function<Any(Any)>> fingerprint;
+};
+
 /// Used by one call at a time, with the GIL held.
 class Views {
  public:
@@ -32,6 +51,7 @@ class Views {
   virtual void abandon() noexcept = 0;
 
   std::vector<nb::object> arrays;  ///< By port; null where the function gets none.
+  std::vector<nb::object> copies;  ///< By port; null unless the function has got a private copy.
 };
 
 }  // namespace jaxcb

@@ -28,6 +28,8 @@ class HostMemory final : public Memory {
     if (bytes) std::memcpy(to, from, bytes);
   }
 
+  void upload(void* to, const void* from, size_t bytes) const override { copy(to, from, bytes); }
+
   void synchronize() const override {}
 
   // Writing a large new result is mostly page faults. NumPy asks for huge pages from this size
@@ -73,9 +75,9 @@ class XlaPool final : public Pool {
   const XLA_FFI_CallFrame& call_;
 };
 
-std::unique_ptr<Views> make_views(const Plan& plan) {
-  bool is_over_buffers = plan.python->library.kind == ArrayLibrary::Kind::kOverBuffers;
-  return is_over_buffers ? make_buffer_views(plan) : make_numpy_views(plan);
+std::unique_ptr<Views> make_views(const Plan& plan, const ArrayLibrary& library) {
+  bool is_over_buffers = library.kind == ArrayLibrary::Kind::kOverBuffers;
+  return (is_over_buffers ? make_buffer_views : make_numpy_views)(plan, library);
 }
 
 }  // namespace

@@ -152,21 +152,22 @@ class NumpyViews final : public Views {
 class ConvertedViews final : public Views {
  public:
   // PyTorch has no read-only tensors, and warns of a read-only array.
-  explicit ConvertedViews(const Plan& plan) : library_(plan.python->library), numpy_(plan, false) {
+  ConvertedViews(const Plan& plan, const ArrayLibrary& library)
+      : library_(library), numpy_(plan, false) {
     arrays.resize(plan.ports.size());
   }
 
   void open(const Element& element) override { numpy_.open(element); }
-  nb::object make(size_t port) override { return library_.make(numpy_.arrays[port]); }
+  nb::object make(size_t port) override { return (*library_.make)(numpy_.arrays[port]); }
 
   nb::object copy(size_t port) override {
     nb::object copy = nb::steal(PyArray_NewCopy(as_array(numpy_.arrays[port]), NPY_KEEPORDER));
     if (!copy.is_valid()) throw nb::python_error();
-    return library_.make(copy);
+    return (*library_.make)(copy);
   }
 
   bool try_store(size_t port, nb::handle value) override {
-    nb::object converted = nb::steal(PyObject_CallOneArg(library_.store.ptr(), value.ptr()));
+    nb::object converted = nb::steal(PyObject_CallOneArg(library_.store->ptr(), value.ptr()));
     if (converted.is_valid()) return numpy_.try_store(port, converted);
     if (!PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();
     PyErr_Clear();
@@ -199,9 +200,9 @@ void import_numpy() {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
 }
 
-std::unique_ptr<Views> make_numpy_views(const Plan& plan) {
-  if (plan.python->library.kind == ArrayLibrary::Kind::kOverNumpy) {
-    return std::make_unique<ConvertedViews>(plan);
+std::unique_ptr<Views> make_numpy_views(const Plan& plan, const ArrayLibrary& library) {
+  if (library.kind == ArrayLibrary::Kind::kOverNumpy) {
+    return std::make_unique<ConvertedViews>(plan, library);
   }
   return std::make_unique<NumpyViews>(plan, true);
 }

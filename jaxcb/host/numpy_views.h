@@ -10,7 +10,7 @@ namespace jaxcb {
 
 void import_numpy();
 
-std::unique_ptr<Views> make_numpy_views(const Plan& plan);
+std::unique_ptr<Views> make_numpy_views(const Plan& plan, const ArrayLibrary& library);
 
 nb::object numpy_view(char* data, const Layout& layout, nb::handle dtype, bool writable,
                       nb::handle owner);

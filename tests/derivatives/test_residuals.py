@@ -11,7 +11,7 @@ import pytest
 
 import jaxcb
 from jaxcb import buffer_callback
-from jaxcb._runtime import residuals
+from jaxcb._residuals.store import ResidualStore
 
 from support import (
     JAX_ERRORS,
@@ -207,7 +207,7 @@ def test_residuals_go_with_their_callback():
 
 @pytest.fixture
 def forgetful(monkeypatch):
-    monkeypatch.setattr(residuals.ResidualStore, "withdraw", lambda *_: residuals.Absent.MISSING)
+    monkeypatch.setattr(ResidualStore, "withdraw", lambda *_: None)
 
 
 @pytest.mark.parametrize("method", VMAP_METHODS)

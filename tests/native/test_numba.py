@@ -1,6 +1,7 @@
 """Numba kernels, which the handler calls with no Python."""
 
 import collections
+import dataclasses
 import signal
 
 import jax
@@ -31,14 +32,14 @@ pytestmark = pytest.mark.cpu_only
 @pytest.fixture
 def direct(monkeypatch):
     """Makes the route through Python fail."""
-    build = plan._plan
+    build = plan.numba_route
 
-    def without_python(call, hooks, routes, *args):
-        assert routes.native is not None
-        routes.python = None
-        return build(call, hooks, routes, *args)
+    def without_python(setting, through_python):
+        route = build(setting, dataclasses.replace(through_python, for_handler=None))
+        assert route is not None
+        return route
 
-    monkeypatch.setattr(plan, "_plan", without_python)
+    monkeypatch.setattr(plan, "numba_route", without_python)
 
 
 @numba.njit

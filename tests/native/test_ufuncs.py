@@ -9,11 +9,12 @@ import pytest
 import scipy.special
 
 from jaxcb import buffer_callback
-from jaxcb._lowering import plan
 from jaxcb._model.functions import PythonFunction
 from jaxcb._model.nodes import Group, Operand, Output
 from jaxcb._model.operation import Call, Callee, Port
-from jaxcb._runtime import ufunc_loops
+from jaxcb._routes.python import python_route
+from jaxcb._routes.route import Client, Setting, make_plan
+from jaxcb._routes.ufunc import ufunc_route
 
 from support import JAX_ERRORS, VMAP_METHODS, assert_close, raises_in_call, random, run
 
@@ -61,9 +62,10 @@ def compare(ufunc, dtypes, is_wild):
         Group(outputs) if ufunc.nout > 1 else outputs[0],
         x64=True,
     )
-    if ufunc_loops.loop_for(call, ufunc) is None:
+    setting = Setting(call, Client(call), "cpu", batch_rank=3, loop_rank=0, batches=shapes)
+    if (route := ufunc_route(setting, python_route(setting))) is None:
         return False
-    handler = plan.plan_for(call, 3, tuple(shapes), "cpu", via_host=False, has_peers=False)
+    handler = make_plan(setting, route)
 
     def from_python():
         try:

@@ -214,7 +214,7 @@ def test_old_garbage_is_collected_once_and_the_collector_stays_on():
 def test_a_frame_that_a_profiler_holds_for_a_moment(monkeypatch):
     held, is_waiting = [], threading.Event()
     sampler = threading.Thread(target=lambda: (is_waiting.wait(30), held.clear()))
-    monkeypatch.setattr("jaxcb._runtime.lifetime.clear_debugged_frames", is_waiting.set)
+    monkeypatch.setattr("jaxcb._safety.lifetime.clear_debugged_frames", is_waiting.set)
     sampler.start()
     assert_close(buffer_callback(lambda x: held.append(sys._getframe()) or -x)(1.0), np.float32(-1))
     sampler.join()

@@ -1,4 +1,4 @@
-"""The machine words that a C function is passed."""
+"""The route to a C function, which the handler calls with no Python and no GIL."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 
 from jaxcb import _core
+from jaxcb._base import errors
 from jaxcb._base.dtypes import DType
-from jaxcb._core import Status, Word, WordKind
+from jaxcb._core import ArgumentKind, NativeArgument, Status
 from jaxcb._model import nodes, pointers
 from jaxcb._model.native_function import NativeFunction, wrong_dtype
 from jaxcb._model.operation import Call
 from jaxcb._model.parameters import arrange
+from jaxcb._routes.route import Route, Setting
 
 _MOST_ARGUMENTS = 32
 # Apple's Arm convention packs narrow integers on the stack, which takes knowing their widths.
@@ -25,7 +27,24 @@ _IS_APPLE_ARM = sys.platform == "darwin" and platform.machine() == "arm64"
 _LAST_INTEGER_POSITION = 7 if _IS_APPLE_ARM else _MOST_ARGUMENTS
 
 
-def check_call(function: NativeFunction, call: Call, lowered_for: str) -> None:
+def c_route(setting: Setting, function: NativeFunction, lowered_for: str) -> Route:
+    call = setting.seen
+    _check_call(function, call, lowered_for)
+    arguments = _Arguments(function, call, setting.batches)
+    follows_batch = setting.is_partitioned and function.arguments is not None
+    return Route(
+        _core.NativeRoute(
+            address=function.prototype.address,
+            arguments=arguments.for_batch(np.broadcast_shapes(*setting.batches)),
+            for_batch=arguments.for_batch if follows_batch else None,
+            status=Status.ZERO_IS_SUCCESS if function.returns_status else Status.NOTHING,
+            failure=arguments.failure,
+            fallback=None,
+        )
+    )
+
+
+def _check_call(function: NativeFunction, call: Call, lowered_for: str) -> None:
     """The checks that also apply where it serves as a rule, or as one platform's function."""
     if lowered_for != function.platform:
         raise ValueError(
@@ -37,19 +56,10 @@ def check_call(function: NativeFunction, call: Call, lowered_for: str) -> None:
         allowed = list(function.dtypes.values())
     else:
         allowed = list(function.dtypes) if isinstance(function.dtypes, tuple) else [function.dtypes]
-    for index in _given_operands(call):
-        port = call.operands[index]
+    for slot in nodes.leaves(call.argument_nodes):
+        port = call.operands[call.operand_of(slot)]
         if port.dtype not in allowed:
             raise wrong_dtype(str(call), port.name, port.dtype, " or ".join(map(str, allowed)))
-
-
-def _given_operands(call: Call) -> list[int]:
-    """The operands among the arguments, in order, in-place ones included."""
-    indices = (
-        leaf.index if isinstance(leaf, nodes.Operand) else call.results[leaf.index].donor
-        for leaf in nodes.leaves(call.argument_nodes)
-    )
-    return [index for index in indices if index is not None]
 
 
 class Placeholder:
@@ -72,7 +82,7 @@ class _Stream:
     """Stands for XLA's stream in `arguments`."""
 
 
-class NativeWords:
+class _Arguments:
     """Works out a C function's arguments, and keeps alive the objects that they point to."""
 
     def __init__(
@@ -83,39 +93,38 @@ class NativeWords:
         self._operand_batches = operand_batches
         self._pointees: list[object] = []
 
-    def target(self, *, is_partitioned: bool) -> _core.NativeTarget:
-        return _core.NativeTarget(
-            address=self._function.prototype.address,
-            words=self.for_batch(np.broadcast_shapes(*self._operand_batches)),
-            status=Status.ZERO_IS_SUCCESS if self._function.returns_status else Status.NOTHING,
-            words_follow_shapes=is_partitioned and self._function.arguments is not None,
-        )
+    def failure(self, status: int, details: int) -> BaseException:
+        """The route holds this method, and through it the objects that the arguments point to."""
+        return errors.misuse("status", str(self._call), detail=status)
 
-    def for_batch(self, batch_shape: Sequence[int]) -> list[Word]:
+    def for_batch(self, batch_shape: Sequence[int]) -> list[NativeArgument]:
         call, function = self._call, self._function
         if function.arguments is None:
-            out_kind = WordKind.PORT if len(call.results) == 1 else WordKind.PORT_LIST
-            words = [Word(out_kind, len(call.operands)), Word(WordKind.PORT_LIST, 0)]
+            out_kind = ArgumentKind.PORT if len(call.results) == 1 else ArgumentKind.PORT_LIST
+            passed = [
+                NativeArgument(out_kind, len(call.operands)),
+                NativeArgument(ArgumentKind.PORT_LIST, 0),
+            ]
             wants_stream = function.platform == "cuda" and function.prototype.arity != 2
-            words += [Word(WordKind.STREAM)] * wants_stream
+            passed += [NativeArgument(ArgumentKind.STREAM)] * wants_stream
         else:
             values = self._evaluate(function.arguments, tuple(batch_shape))
             self._pointees.append(values)
-            words = [self._word(position, value) for position, value in enumerate(values)]
+            passed = [self._passed(position, value) for position, value in enumerate(values)]
 
         arity = function.prototype.arity
-        if len(words) > _MOST_ARGUMENTS:
+        if len(passed) > _MOST_ARGUMENTS:
             raise TypeError(
-                f"{call}: arguments gives {len(words)} values, and at most "
+                f"{call}: arguments gives {len(passed)} values, and at most "
                 f"{_MOST_ARGUMENTS} can be passed. Gather some in a struct, or wrap "
                 "the function in C."
             )
-        if arity not in (None, len(words)):
+        if arity not in (None, len(passed)):
             raise TypeError(
-                f"{call}: the C function takes {arity} arguments, but would get {len(words)}. "
+                f"{call}: the C function takes {arity} arguments, but would get {len(passed)}. "
                 "List exactly its parameters in arguments=."
             )
-        return words
+        return passed
 
     def _evaluate(
         self, arguments: Callable[..., Sequence[Any]], batch: tuple[int, ...]
@@ -145,11 +154,11 @@ class NativeWords:
             )
         return tuple(values)
 
-    def _word(self, position: int, value: Any) -> Word:
+    def _passed(self, position: int, value: Any) -> NativeArgument:
         if isinstance(value, Placeholder):
-            return Word(WordKind.PORT, value._port)
+            return NativeArgument(ArgumentKind.PORT, value._port)
         if isinstance(value, _Stream):
-            return Word(WordKind.STREAM)
+            return NativeArgument(ArgumentKind.STREAM)
         found = f"{self._call}: value {position} of arguments is {value!r:.60}"
         number = pointers.as_integer(value)
         if number is not None and position > _LAST_INTEGER_POSITION:
@@ -164,4 +173,4 @@ class NativeWords:
                 "cannot go by value: pass a pointer, with ctypes.byref, or wrap the function in C. "
                 "A NumPy array must be contiguous."
             )
-        return Word(WordKind.CONSTANT, number - 2**64 if number >= 2**63 else number)
+        return NativeArgument(ArgumentKind.CONSTANT, number - 2**64 if number >= 2**63 else number)

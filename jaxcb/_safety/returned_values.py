@@ -16,7 +16,6 @@ from jaxcb._base import dtypes
 from jaxcb._base.advice import Adviser
 from jaxcb._base.errors import CallbackError
 from jaxcb._model import nodes
-from jaxcb._model.functions import PythonFunction
 from jaxcb._model.operation import Call
 from jaxcb.host.library import Library
 
@@ -47,10 +46,9 @@ class ResultArrays:
 
 class ReturnedValues:
     def __init__(
-        self, call: Call, function: PythonFunction, library: Library, *, on_device: bool
+        self, call: Call, arguments: Sequence[nodes.Node], library: Library, *, on_device: bool
     ) -> None:
-        #: Whether the function returns its result, having no `out` to write it to.
-        self.expected = call.out is not None and not function.parameters.takes_out
+        self._is_expected = call.returns_result
         self._watched: dict[int, nodes.Tree] = {}
         self._is_loose = call.callee.returns_loosely
         self._name = str(call)
@@ -63,12 +61,13 @@ class ReturnedValues:
         self._on_device = on_device
         self._is_optional = set(nodes.leaves(self._out)) <= set(nodes.leaves(call.argument_nodes))
         self._adviser = Adviser()
+        self._watch(arguments)
 
-    def watch(self, arguments: Sequence[nodes.Node]) -> None:
+    def _watch(self, arguments: Sequence[nodes.Node]) -> None:
         """Notes the trees in which the function could rebind a result, for `accept` to get."""
         for node in arguments:
             if isinstance(node, nodes.Group):
-                self.watch(node.children)
+                self._watch(node.children)
             elif isinstance(node, nodes.Tree):
                 has_results = any(isinstance(child, nodes.Output) for child in node.children)
                 if has_results and _is_mutable(node.treedef):
@@ -77,14 +76,25 @@ class ReturnedValues:
     def is_watched(self, node: nodes.Node) -> bool:
         return id(node) in self._watched
 
-    def accept(self, value: Any, results: ResultArrays, containers: Sequence[Any]) -> None:
+    def accept(
+        self,
+        value: Any,
+        containers: Sequence[Any],
+        arrays: Sequence[Any],
+        addresses: Sequence[int],
+        marks: Sequence[bytes],
+    ) -> None:
+        """The handler knows no address for a result that is a private copy."""
+        pairs = zip(arrays, addresses, strict=True)
+        addresses = [known or self._library.address_of(array) or 0 for array, known in pairs]
+        results = ResultArrays(arrays, addresses, marks)
         value = nodes.with_named_tuples(value)
         parts = [
             part
             for template, container in zip(self._watched.values(), containers, strict=True)
             for part in self._rebound(template, container, results)
         ]
-        if self.expected and not (value is None and self._is_optional):
+        if self._is_expected and not (value is None and self._is_optional):
             parts += self._matched(value)
         elif value is not None:
             self._check_stray(value, results, {id(part) for _, part in parts})
@@ -176,6 +186,12 @@ class ReturnedValues:
             )
         source = self._library.as_array(part)
         dtype = self._library.dtype_of(source)
+        if port.refuses_real and not dtypes.is_complex(dtype):
+            raise CallbackError(
+                f"{self._name} returned {dtype} for {port.name}, and so dropped the imaginary part "
+                "that def_finite_difference(method='complex') needs. Keep every value complex (no "
+                "abs, .real, float() or real buffers), or use method='central'."
+            )
         if type(part) in (bool, int, float, complex):
             fits = dtypes.holds_kind(port.dtype, dtype)
         else:
@@ -276,9 +292,14 @@ class ReturnedValues:
         """The result that a value is a view of."""
         return results.containing(self._library.address_of(value))
 
-    def moved(self, index: int, array: Any) -> CallbackError:
+    def copy_back(self, index: int, view: Any, copy: Any) -> None:
+        if copy.shape != view.shape:
+            self.refuse_moved(index, copy)
+        self._library.assign(view, copy)
+
+    def refuse_moved(self, index: int, array: Any) -> None:
         port = self._seen[index]
-        return CallbackError(
+        raise CallbackError(
             f"{self._name} resized or replaced {port.name}: its shape is now {tuple(array.shape)}, "
             f"where one element's is {port.shape}. Give `out=` a value of that shape, or change "
             "result_shape_dtypes."

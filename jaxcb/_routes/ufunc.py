@@ -1,18 +1,20 @@
-"""Finds the inner loop of a ufunc, for the handler to call by itself."""
+"""The route to the inner loop of a NumPy ufunc, which the handler calls with no Python."""
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 
 import numpy as np
 
 from jaxcb import _core
 from jaxcb._model.nodes import Operand
-from jaxcb._model.operation import Call
+from jaxcb._routes.route import Route, Setting
 
 
-def loop_for(call: Call, ufunc: object) -> _core.UfuncLoop | None:
+def ufunc_route(setting: Setting, through_python: Route) -> Route | None:
     """None unless a call from Python would run one loop, with no conversion."""
+    call, ufunc = setting.seen, setting.call.callee.function.get()
     if type(ufunc) is not np.ufunc or ufunc.signature is not None:
         return None
     ports = (*call.operands, *call.results)
@@ -29,7 +31,8 @@ def loop_for(call: Call, ufunc: object) -> _core.UfuncLoop | None:
         return None
     for index, codes in enumerate(ufunc.types):
         if tuple(map(np.dtype, codes.replace("->", ""))) == given:
-            return _core.ufunc_loop(ufunc, index, _may_use_threads)
+            loop = _core.ufunc_route(ufunc, index, _may_use_threads, through_python.for_handler)
+            return dataclasses.replace(through_python, for_handler=loop) if loop else None
     return None
 
 

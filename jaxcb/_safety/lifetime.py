@@ -9,7 +9,7 @@ import sys
 import time
 import traceback
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,22 @@ _FARTHEST_HOLDER = 4
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-def collect(generation: int) -> None:
+def free_views(is_any_held: Callable[[], bool]) -> bool:
+    """Frees what only garbage or a tool holds. Returns whether a full collection has done it."""
+    for generation in range(3):
+        _collect(generation)
+        if not is_any_held():
+            return generation == 2
+    clear_debugged_frames()
+    # A profiler's thread, such as Dask's, holds frames for a moment.
+    for attempt in range(8):
+        if not is_any_held() or len(sys._current_frames()) == 1:
+            break
+        time.sleep(0.001 * 2**attempt)
+    return False
+
+
+def _collect(generation: int) -> None:
     """Collects garbage. Python skips a collection while another thread is in one."""
     if generation < 2:
         gc.collect(generation)
@@ -60,15 +75,7 @@ def clear_debugged_frames() -> None:
         if "curframe_locals" in vars(debugger) and vars(debugger).get("curframe") is None:
             vars(debugger)["curframe_locals"] = {}
     if debuggers:
-        collect(2)
-
-
-def wait_for_samplers(attempt: int) -> bool:
-    """A profiler's thread, such as Dask's, holds frames for a moment. False means give up."""
-    if attempt >= 8 or len(sys._current_frames()) == 1:
-        return False
-    time.sleep(0.001 * 2**attempt)
-    return True
+        _collect(2)
 
 
 def clear_traceback(error: BaseException) -> None:
@@ -169,12 +176,18 @@ class Borrowed:
                     item = item.obj
                 except ValueError:  # Released already.
                     return False
-            elif type(item).__name__ == "PyCapsule":
+            elif _hides_its_owner(item):
                 address = 0 if last_array is None else last_array.__array_interface__["data"][0]
-                return "dltensor" in repr(item) and any(a <= address < b for a, b in self._ranges)
+                return any(start <= address < end for start, end in self._ranges)
             else:  # np.lib.stride_tricks puts an object with a `base` in between.
                 item = getattr(item, "__dict__", {}).get("base")
         return item is not None
+
+
+def _hides_its_owner(base: Any) -> bool:
+    """DLPack's capsule, or the base that Numba gives to a slice."""
+    name = type(base).__name__
+    return name == "_MemInfo" or (name == "PyCapsule" and "dltensor" in repr(base))
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

@@ -1,4 +1,4 @@
-"""The machine words with which the handler calls a Numba kernel's own compiled code.
+"""The route to a Numba kernel's own compiled code, which the handler calls with no Python.
 
 Numba's convention is `status = f(result*, exception**, arguments...)`, with each argument flattened
 into its fields. Calling that code costs no compilation, and gives what a call from Python gives.
@@ -6,21 +6,26 @@ into its fields. Calling that code costs no compilation, and gives what a call f
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 import functools
 import inspect
 import math
 import platform
+import re
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxcb import _core
-from jaxcb._core import Word, WordKind
+from jaxcb._core import ArgumentKind, NativeArgument
 from jaxcb._model import nodes
-from jaxcb._model.operation import Call
-from jaxcb._runtime.invocation import Invocation
+from jaxcb._routes.arguments import Arguments
+from jaxcb._routes.route import Route, Setting
+from jaxcb.host.library import Library
 
 # Elsewhere, arguments narrower than a word are packed on the stack.
 _HAS_KNOWN_CONVENTION = sys.platform == "linux" or platform.machine() == "x86_64"
@@ -31,33 +36,66 @@ class _Unfit(Exception):
     """The call has to go through Python."""
 
 
-def numba_words(
-    call: Call, invocation: Invocation, operand_batches: Sequence[tuple[int, ...]]
-) -> NumbaWords | None:
+def numba_route(setting: Setting, through_python: Route) -> Route | None:
     """None unless the function is a kernel that the handler can call by itself."""
     registry = sys.modules.get("numba.core.registry")
-    kernel = invocation.function.get()
+    kernel = setting.call.callee.function.get()
     if registry is None or type(kernel) is not registry.CPUDispatcher or not _HAS_KNOWN_CONVENTION:
         return None
     try:
-        return NumbaWords(call, invocation, operand_batches)
+        overload = _Overload(setting, kernel)
     except Exception:  # If the kernel is at fault, its call from Python will say so.
         return None
+    route = _core.NativeRoute(
+        address=overload.address,
+        arguments=overload.whole_batch,
+        for_batch=overload.for_batch if setting.is_partitioned else None,
+        status=_core.Status.NUMBA,
+        failure=overload.failure,
+        fallback=through_python.for_handler,
+    )
+    routes = _Routes.of(kernel)
+    routes.add(route)
+    return dataclasses.replace(
+        through_python, for_handler=route, is_current=lambda: route in routes
+    )
 
 
-class NumbaWords:
-    def __init__(
-        self, call: Call, invocation: Invocation, operand_batches: Sequence[tuple[int, ...]]
-    ) -> None:
+class _Routes(weakref.WeakSet[_core.NativeRoute]):
+    """Those to a kernel's present code. `recompile` tells of itself by clearing the overloads."""
+
+    @classmethod
+    def of(cls, kernel: Any) -> _Routes:
+        routes: _Routes = vars(kernel.overloads).setdefault("clear", cls(kernel.overloads))
+        return routes
+
+    def __init__(self, overloads: Any) -> None:
+        super().__init__()
+        self._overloads = weakref.ref(overloads)
+
+    def __call__(self) -> None:
+        collections.OrderedDict.clear(self._overloads())  # type: ignore[arg-type]
+        while self:
+            self.pop().outdate()
+
+
+class _Overload:
+    """The compiled code for one call, and its arguments."""
+
+    def __init__(self, setting: Setting, kernel: Any) -> None:
         from numba import typeof, types
 
-        self._call, self._operand_batches, self._copied = call, operand_batches, invocation.copied
+        call, arguments = setting.seen, Arguments(setting.call, Library(), setting.batches)
+        self._call, self._operand_batches, self._copied = call, setting.batches, arguments.copied
         self._ports = (*call.operands, *call.results)
-        self._batch = np.broadcast_shapes(*operand_batches)
-        signature = invocation.function.parameters.signature
+        self._batch = np.broadcast_shapes(*setting.batches)
+        # The handler can copy an operand, but it cannot copy a result back.
+        if max(self._copied, default=-1) >= len(call.operands):
+            raise _Unfit
+        signature = arguments.function.parameters.signature
         if any(parameter.kind in _VARIADIC for parameter in signature.parameters.values()):
             raise _Unfit
-        given = signature.bind(*invocation.positional, **invocation.keywords).arguments
+        given = signature.bind(*arguments.positional, **arguments.keywords).arguments
         self._nodes = [given.get(name) for name in signature.parameters]
 
         samples = [self._sample(port) for port in range(len(self._ports))]
@@ -69,26 +107,29 @@ class NumbaWords:
             for node, parameter in zip(self._nodes, signature.parameters.values(), strict=True)
         )
         #: Holds the machine code.
-        self._compiled = _compiled(invocation.function.get(), argument_types)
-        self._result = self._result_word(invocation.returns.expected)
-        self._whole_batch = self.for_batch(self._batch)
+        self._compiled = _compiled(kernel, argument_types)
+        self._result = self._result_place(call.returns_result)
+        self.whole_batch = self.for_batch(self._batch)
         self._check_convention()
+        library, name = self._compiled.library, self._compiled.fndesc.llvm_func_name
+        if _lets_arrays_out(library, name):
+            raise _Unfit
+        self.address: int = library.get_pointer_to_function(name)
 
-    def target(self, *, is_partitioned: bool) -> _core.NativeTarget:
-        name = self._compiled.fndesc.llvm_func_name
-        return _core.NativeTarget(
-            address=self._compiled.library.get_pointer_to_function(name),
-            words=self._whole_batch,
-            status=_core.Status.NUMBA,
-            words_follow_shapes=is_partitioned,
-        )
+    def failure(self, status: int, details: int) -> BaseException:
+        """What the kernel has raised. Only compiled code can read that, so some raises it again."""
+        try:
+            _raiser()(status, details)
+        except BaseException as error:
+            return error.with_traceback(None)
+        return RuntimeError(f"The Numba kernel failed with status {status}.")
 
-    def for_batch(self, batch_shape: Sequence[int]) -> list[Word]:
-        words = [self._result, Word(WordKind.EXCEPTION)]
+    def for_batch(self, batch_shape: Sequence[int]) -> list[NativeArgument]:
+        passed = [self._result, NativeArgument(ArgumentKind.EXCEPTION)]
         batch = tuple(batch_shape[len(batch_shape) - len(self._batch) :])
         for node, kind in zip(self._nodes, self._compiled.signature.args, strict=True):
-            words += () if node is None else self._words(node, kind, batch)
-        return words
+            passed += () if node is None else self._flattened(node, kind, batch)
+        return passed
 
     def _shape(self, port: int, batch: tuple[int, ...]) -> tuple[int, ...]:
         if port < len(self._operand_batches):
@@ -113,48 +154,57 @@ class NumbaWords:
         sample.flags.writeable = port >= len(self._call.operands) or port in self._copied
         return sample
 
-    def _result_word(self, is_expected: bool) -> Word:
+    def _result_place(self, is_expected: bool) -> NativeArgument:
         from numba import from_dtype, types
 
         call, returned = self._call, self._compiled.signature.return_type
         if not is_expected and returned == types.none:
-            return Word(WordKind.SCRATCH)
+            return NativeArgument(ArgumentKind.SCRATCH)
         if is_expected and isinstance(call.out, nodes.Output):
             port = call.results[call.out.index]
             is_number = port.dtype.kind in "iufc" and not (port.shape or self._batch)
             # The result is written after the kernel's last read, so it may take an operand's place.
             if is_number and returned == from_dtype(port.dtype):
-                return Word(WordKind.PORT, call.port_of(call.out))
+                return NativeArgument(ArgumentKind.PORT, call.port_of(call.out))
         raise _Unfit
 
-    def _words(self, node: nodes.Node, kind: Any, batch: tuple[int, ...]) -> Iterator[Word]:
+    def _flattened(
+        self, node: nodes.Node, kind: Any, batch: tuple[int, ...]
+    ) -> Iterator[NativeArgument]:
         from numba import types
 
         if isinstance(node, nodes.Static):
-            yield from _constant_words(node.value, kind)
+            yield from _constants(node.value, kind)
         elif isinstance(node, nodes.Operand | nodes.Output) and type(kind) is types.Array:
             port = self._call.port_of(node)
             shape, itemsize = self._shape(port, batch), self._ports[port].dtype.itemsize
             # No owner and no Python object, so Numba counts no references.
-            yield from (Word(WordKind.CONSTANT, n) for n in (0, 0, math.prod(shape), itemsize))
-            yield Word(WordKind.COPY if port in self._copied else WordKind.PORT, port)
-            yield from (Word(WordKind.CONSTANT, n) for n in (*shape, *self._strides(port, shape)))
+            yield from (
+                NativeArgument(ArgumentKind.CONSTANT, n) for n in (0, 0, math.prod(shape), itemsize)
+            )
+            yield NativeArgument(
+                ArgumentKind.COPY if port in self._copied else ArgumentKind.PORT, port
+            )
+            yield from (
+                NativeArgument(ArgumentKind.CONSTANT, n)
+                for n in (*shape, *self._strides(port, shape))
+            )
         elif isinstance(node, nodes.Group | nodes.Tree) and isinstance(kind, types.BaseTuple):
             for child, part in zip(_items(node), kind.types, strict=True):
-                yield from self._words(child, part, batch)
+                yield from self._flattened(child, part, batch)
         else:
             raise _Unfit
 
     def _check_convention(self) -> None:
-        """Compares the words with the compiled signature, which another Numba may lay out anew."""
-        compiled, words = self._compiled, self._whole_batch
+        """Compares them with the compiled signature, which another Numba may lay out anew."""
+        compiled, passed = self._compiled, self.whole_batch
         convention = compiled.target_context.call_conv
         fields = convention.get_function_type(
             compiled.signature.return_type, compiled.signature.args
         )
         expected = [str(field) in ("float", "double") for field in fields.args]
-        floats = [word.kind is WordKind.FLOAT for word in words]
-        fits = sum(floats) <= _core.MAX_FLOAT_WORDS and len(words) <= _core.MAX_WORDS
+        floats = [one.kind is ArgumentKind.FLOAT for one in passed]
+        fits = sum(floats) <= _core.MAX_FLOAT_ARGUMENTS and len(passed) <= _core.MAX_ARGUMENTS
         if floats != expected or not fits or compiled.objectmode:
             raise _Unfit
 
@@ -170,6 +220,22 @@ def _compiled(kernel: Any, argument_types: tuple[Any, ...]) -> Any:
     return kernel.overloads[tuple(chosen.args)]
 
 
+def _lets_arrays_out(library: Any, name: str) -> bool:
+    """Whether a function, or one that it calls, makes a Python object of an array.
+
+    It does so for an exception, `objmode` or `print`. The handler's arrays have no owner, so such
+    an object would dangle.
+    """
+    module = library._get_module_for_linking()
+    symbols = {symbol.name: symbol for symbol in (*module.functions, *module.global_variables)}
+    reached, pending = {name}, [name]
+    while pending:
+        named = re.findall(r'@(?:"([^"]+)"|([-\w$.]+))', str(symbols[pending.pop()]))
+        pending += (new := {"".join(parts) for parts in named} & symbols.keys() - reached)
+        reached |= new
+    return any("ndarray_to_python" in symbol for symbol in reached)
+
+
 def _items(node: nodes.Group | nodes.Tree) -> Sequence[nodes.Node]:
     if isinstance(node, nodes.Group):
         return node.children
@@ -182,34 +248,27 @@ def _items(node: nodes.Group | nodes.Tree) -> Sequence[nodes.Node]:
     ]
 
 
-def _constant_words(value: Any, kind: Any) -> Iterator[Word]:
+def _constants(value: Any, kind: Any) -> Iterator[NativeArgument]:
     from numba import types
 
     if kind == types.none:
-        yield Word(WordKind.CONSTANT)
+        yield NativeArgument(ArgumentKind.CONSTANT)
     elif isinstance(kind, types.BaseTuple):
         for item, part in zip(value, kind.types, strict=True):
-            yield from _constant_words(item, part)
+            yield from _constants(item, part)
     elif isinstance(kind, types.Number | types.Boolean) and nodes.is_plain(value):
         number = np.array(value, str(kind))
         if number.dtype.kind in "fc":
             for part in (number.real, number.imag)[: 1 + (number.dtype.kind == "c")]:
-                yield Word(WordKind.FLOAT, int.from_bytes(part.tobytes(), "little", signed=True))
+                yield NativeArgument(
+                    ArgumentKind.FLOAT, int.from_bytes(part.tobytes(), "little", signed=True)
+                )
         elif number == value:
-            yield Word(WordKind.CONSTANT, int(number.astype(np.int64)))
+            yield NativeArgument(ArgumentKind.CONSTANT, int(number.astype(np.int64)))
         else:
             raise _Unfit
     else:
         raise _Unfit
-
-
-def exception_of(status: int, details: int) -> BaseException:
-    """What a kernel has raised. Only compiled code can read that, so some raises it again."""
-    try:
-        _raiser()(status, details)
-    except BaseException as error:
-        return error.with_traceback(None)
-    return RuntimeError(f"The Numba kernel failed with status {status}.")
 
 
 @functools.cache

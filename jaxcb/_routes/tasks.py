@@ -12,11 +12,10 @@ import dataclasses
 import functools
 import math
 import os
-import pickle
 import threading
 import time
 import uuid
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -24,15 +23,16 @@ import numpy as np
 
 from jaxcb import _core
 from jaxcb._base import errors
-from jaxcb._model.operation import Call, MakesResidual
-from jaxcb._runtime.hooks import Hooks
-from jaxcb._runtime.residuals import Absent
+from jaxcb._model.operation import Call
+from jaxcb._residuals.exchange import Exchange
+from jaxcb._residuals.remote import Parcel, WorkerExchange
+from jaxcb._routes.python import python_route
+from jaxcb._routes.route import Client, Setting, make_plan
+from jaxcb._runtime.context import Position
 
 Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
-#: Makes the plan that loops over one leading axis, given the batch axes that the function sees.
-PlanMaker: TypeAlias = Callable[[Call, Hooks, Sequence[tuple[int, ...]]], _core.Plan]
 
-_MOST_KEPT_JOBS = 8
+_MOST_KEPT_JOBS = 3
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,13 @@ class Extent:
     nbytes: int
 
     def offset(self, index: Sequence[int]) -> int:
+        return self.part(index) * self.nbytes
+
+    def part(self, index: Sequence[int]) -> int:
         position = 0
         for size, at in zip(self.batch, index, strict=True):
             position = position * size + (at if size != 1 else 0)
-        return position * self.nbytes
+        return position
 
 
 @dataclass(frozen=True)
@@ -57,14 +60,23 @@ class Job:
     """What all the tasks of one batch share."""
 
     call: Call
-    make_plan: PlanMaker
     extents: tuple[Extent, ...]
-    #: `(1,)` if one call sees the whole batch.
-    loop_shape: tuple[int, ...]
-    is_looped: bool
+    loop_rank: int
     batch_shape: tuple[int, ...]
     device_id: int
     is_debugging: bool
+    #: The caller's `np.errstate`.
+    errstate: dict[str, Any]
+
+    @functools.cached_property
+    def loop_shape(self) -> tuple[int, ...]:
+        """`(1,)` if one call sees the whole batch."""
+        return self.batch_shape[: self.loop_rank] or (1,)
+
+    def position(self, element: int) -> Position:
+        hidden = self.call.looped_axes
+        index = self.index_of(element)[hidden : self.loop_rank]
+        return Position(self.device_id, index, self.batch_shape[hidden:])
 
     def index_of(self, position: int) -> tuple[int, ...]:
         return tuple(map(int, np.unravel_index(position, self.loop_shape)))
@@ -88,69 +100,53 @@ class Outcome:
     uninformed: Hashable = None
 
 
-@dataclass(frozen=True)
-class _Pickled:
-    """A residual from another process."""
-
-    data: bytes
-
-
-class _Run(threading.local):
-    """The task that a thread is in. It stands in for the tickets, which the caller deals with."""
+class _Running(threading.local):
+    """The task that a thread is in."""
 
     job: Job
     outcome: Outcome
-    residuals: dict[int, Any]
+    parcel: Parcel
     #: The position of the element at which the plan's loop starts.
     start: int
 
-    @property
-    def position(self) -> int:
+    def element(self) -> int:
         return self.start + _core.current_position()[0][0]
 
-    def before(self, operands: Sequence[Any]) -> Any:
-        residual = self.residuals.get(self.position, Absent.MISSING)
-        return _unpacked(residual) if isinstance(residual, _Pickled) else residual
 
-    def after(self, operands: Sequence[Any], results: Sequence[Any], residual: Any) -> None:
-        self.outcome.residuals[self.position] = residual
-        if isinstance(self.job.call.residual, MakesResidual):
-            results[-1][...] = 0
+class _TaskClient(Client):
+    def __init__(self, call: Call, running: _Running) -> None:
+        super().__init__(call)
+        self._running = running
 
+    def position(self) -> Position:
+        return self._running.job.position(self._running.element())
 
-class _WorkerHooks(Hooks):
-    def __init__(self, call: Call, run: _Run) -> None:
-        super().__init__(call, "cpu", has_peers=False)
-        self.ticketing = self._run = run
+    def exchange(self, *, on_gpu: bool) -> Exchange:
+        running = self._running
+        return WorkerExchange(self._call, lambda: (running.parcel, running.element()))
 
-    def position(self) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
-        job = self._run.job
-        index = job.index_of(self._run.position) if job.is_looped else ()
-        return job.device_id, index, job.batch_shape
-
-    def _record(self, error: BaseException, index: Sequence[int]) -> str:
-        self._run.outcome.failure = self._describe(error, self.position()[1])
+    def record(self, failure: errors.Failure) -> str:
+        error, _, details = failure.args
+        self._running.outcome.failure = errors.Failure(error, self.position().index, details)
         return ""
 
-    def _warn_of_nan(self, details: str) -> None:
-        self._run.outcome.tolerated = self._run.outcome.tolerated or details
+    def warn_of_nan(self, details: str) -> None:
+        self._running.outcome.tolerated = self._running.outcome.tolerated or details
 
 
 class Runner:
-    """Runs elements of one call, from any number of threads."""
+    """Runs elements of one call, from any number of threads. Its plan loops over one axis."""
 
-    def __init__(self, job: Job) -> None:
-        self._run = _Run()
-        ports = zip(job.extents, job.call.operands, strict=False)
-        seen = [extent.shape[: len(extent.shape) - len(port.shape)] for extent, port in ports]
-        hooks = _WorkerHooks(job.call.at_compute_precision(), self._run)
-        self._plan = job.make_plan(job.call, hooks, seen)
+    def __init__(self, call: Call, batches: Sequence[tuple[int, ...]]) -> None:
+        """`batches` are the batch axes that the function sees of each operand."""
+        self._running = _Running()
+        batch_rank = 1 + max(map(len, batches), default=0)
+        setting = Setting(call, _TaskClient(call, self._running), "cpu", batch_rank, 1, batches)
+        self._plan = make_plan(setting, python_route(setting))
 
-    def run(
-        self, job: Job, addresses: Sequence[int], elements: range, residuals: dict[int, Any]
-    ) -> Outcome:
-        run, outcome, began = self._run, Outcome(), time.perf_counter()
-        run.job, run.outcome, run.residuals, run.start = job, outcome, residuals, elements.start
+    def run(self, job: Job, addresses: Sequence[int], elements: range, parcel: Parcel) -> Outcome:
+        run, outcome, began = self._running, Outcome(residuals=parcel.made), time.perf_counter()
+        run.job, run.outcome, run.parcel, run.start = job, outcome, parcel, elements.start
         try:
             while run.start < elements.stop and outcome.failure is None:
                 index = job.index_of(run.start)
@@ -159,7 +155,9 @@ class Runner:
                     (address + part.offset(index), (min(count, part.batch[-1]), *part.shape))
                     for address, part in zip(addresses, job.extents, strict=True)
                 ]
-                if refusal := self._plan(buffers):
+                with np.errstate(**job.errstate):
+                    refusal = self._plan(buffers)
+                if refusal:
                     outcome.failure = errors.Failure(RuntimeError(refusal), (), refusal)
                 run.start += count
         finally:
@@ -169,8 +167,8 @@ class Runner:
 
 
 @dataclass
-class Loan:
-    """The buffers of one batch."""
+class Buffers:
+    """Those of one batch, and what runs on them."""
 
     job: Job
     runner: Runner
@@ -179,14 +177,44 @@ class Loan:
     site: Hashable
     name: uuid.UUID = field(default_factory=uuid.uuid4)
 
+    def memory(self, port: int, parts: range) -> Bytes:
+        extent = self.job.extents[port]
+        size, start = len(parts) * extent.nbytes, parts.start * extent.nbytes
+        memory: Any = (
+            (ctypes.c_char * size).from_address(self.addresses[port] + start) if size else b""
+        )
+        return np.frombuffer(memory, np.uint8)
+
+
+@dataclass(frozen=True)
+class ElementPorts:
+    """One element's part of the buffers."""
+
+    buffers: Buffers
+    position: int
+
+    def port_shape(self, port: int, /) -> tuple[int, ...]:
+        return self.buffers.job.extents[port].shape
+
+    def read_port(self, port: int, /) -> bytes:
+        return self._memory(port).tobytes()
+
+    def fill_port(self, port: int, pattern: bytes) -> None:
+        if (memory := self._memory(port)).size:
+            memory.reshape(-1, len(pattern))[:] = np.frombuffer(pattern, np.uint8)
+
+    def _memory(self, port: int) -> Bytes:
+        job = self.buffers.job
+        part = job.extents[port].part(job.index_of(self.position))
+        return self.buffers.memory(port, range(part, part + 1))
+
 
 class Task:
     def __init__(
-        self, loan: Loan, elements: range, residuals: dict[int, Any], *, carries_job: bool
+        self, buffers: Buffers, elements: range, parcel: Parcel, carries_job: bool
     ) -> None:
-        self.elements, self._carries_job = elements, carries_job
-        self._loan: Loan | None = loan
-        self._residuals = residuals
+        self.elements, self.parcel, self._carries_job = elements, parcel, carries_job
+        self._buffers: Buffers | None = buffers
         self._process = os.getpid()
         self._using_buffers = threading.Lock()
         # Dask would otherwise pickle the task several times, to name it.
@@ -197,38 +225,31 @@ class Task:
             make, arguments = self.__reduce__()
             return make(*arguments)()  # type: ignore[no-any-return]
         with self._using_buffers:
-            if (loan := self._loan) is None:
+            if (buffers := self._buffers) is None:
                 return None
-            return loan.runner.run(loan.job, loan.addresses, self.elements, self._residuals)
+            return buffers.runner.run(buffers.job, buffers.addresses, self.elements, self.parcel)
 
     def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
         with self._using_buffers:
-            if (loan := self._loan) is None:
+            if (buffers := self._buffers) is None:
                 return functools.partial, (int,)
-            job, own, shared = loan.job, {}, {}
+            job, own, shared = buffers.job, {}, {}
             for port in range(len(job.call.operands)):
-                extent, address = job.extents[port], loan.addresses[port]
                 if job.is_divided(port):
-                    own[port] = memory_of(address, extent, self.elements).copy()
+                    own[port] = buffers.memory(port, self.elements).copy()
                 elif self._carries_job:
-                    shared[port] = memory_of(address, extent, range(math.prod(extent.batch))).copy()
-            residuals = {position: _packed(value) for position, value in self._residuals.items()}
+                    whole = range(math.prod(job.extents[port].batch))
+                    shared[port] = buffers.memory(port, whole).copy()
+            claims = self.parcel.packed()
         carried = (job, shared) if self._carries_job else None
-        arguments = (loan.site, loan.name, carried, own, self.elements, residuals)
+        arguments = (buffers.site, buffers.name, carried, own, self.elements, claims)
         return functools.partial, (run_copy, *arguments)
 
     def revoke(self) -> None:
         """Waits if a thread is using the buffers, and keeps any from starting to."""
-        self._loan = None
+        self._buffers = None
         with self._using_buffers:
-            self._residuals = {}
-
-
-def memory_of(address: int, extent: Extent, elements: range) -> Bytes:
-    size = len(elements) * extent.nbytes
-    start = address + elements.start * extent.nbytes
-    memory: Any = (ctypes.c_char * size).from_address(start) if size else b""
-    return np.frombuffer(memory, np.uint8)
+            pass
 
 
 _kept: collections.OrderedDict[Hashable, tuple[uuid.UUID, Job, Runner, dict[int, Bytes]]]
@@ -243,7 +264,7 @@ def run_copy(
     carried: tuple[Job, dict[int, Bytes]] | None,
     own: dict[int, Bytes],
     elements: range,
-    residuals: dict[int, Any],
+    claims: dict[int, Any],
 ) -> Outcome:
     """A task, in a worker that has unpickled it."""
     with _kept_guard:
@@ -251,7 +272,10 @@ def run_copy(
             if carried is None:
                 return Outcome(uninformed=(_machine, os.getpid()))
             _kept.pop(site, None)
-            _kept[site] = name, carried[0], Runner(carried[0]), _aligned(carried[1])
+            job, shared = carried
+            ports = zip(job.extents, job.call.operands, strict=False)
+            batches = [part.shape[: len(part.shape) - len(port.shape)] for part, port in ports]
+            _kept[site] = name, job, Runner(job.call, batches), _aligned(shared)
             if len(_kept) > _MOST_KEPT_JOBS:
                 _kept.popitem(last=False)
         _, job, runner, shared = _kept[site]
@@ -267,33 +291,12 @@ def run_copy(
     ]
     _core.add_debug_depth(job.is_debugging)
     try:
-        outcome = runner.run(job, addresses, elements, residuals)
+        outcome = runner.run(job, addresses, elements, Parcel.unpacked(claims))
     finally:
         _core.add_debug_depth(-job.is_debugging)
-    return dataclasses.replace(
-        outcome,
-        results=list(results.values()),
-        residuals={position: _packed(value) for position, value in outcome.residuals.items()},
-    )
+    return dataclasses.replace(outcome, results=list(results.values()))
 
 
 def _aligned(blocks: dict[int, Bytes]) -> dict[int, Bytes]:
     """Unpickled bytes may lie anywhere in a message."""
     return {port: b.copy() if b.ctypes.data % 16 else b for port, b in blocks.items()}
-
-
-def _packed(residual: Any) -> Any:
-    """One that cannot travel is missing, so the rule's worker computes it again."""
-    if isinstance(residual, Absent | _Pickled):
-        return residual
-    try:
-        return _Pickled(pickle.dumps(residual, pickle.HIGHEST_PROTOCOL))
-    except Exception:
-        return Absent.MISSING
-
-
-def _unpacked(residual: _Pickled) -> Any:
-    try:
-        return pickle.loads(residual.data)
-    except Exception:
-        return Absent.MISSING

@@ -1,4 +1,4 @@
-#include "jaxcb/host/ufunc_loop.h"
+#include "jaxcb/host/ufunc_route.h"
 
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION
@@ -11,7 +11,7 @@
 #include <cfenv>
 
 #include "jaxcb/handler/interpreter.h"
-#include "jaxcb/handler/shared_work.h"
+#include "jaxcb/handler/route.h"
 #include "jaxcb/host/float_mode.h"
 
 namespace jaxcb {
@@ -92,10 +92,13 @@ int to_numpy_flags(int raised) {
          (raised & FE_INVALID ? NPY_FPE_INVALID : 0);
 }
 
-class UfuncLoop final : public Shortcut {
+class UfuncRoute final : public Route {
  public:
-  UfuncLoop(nb::object owner, size_t index, nb::object may_use_threads)
-      : owner_(std::move(owner)), may_use_threads_(std::move(may_use_threads)) {
+  UfuncRoute(nb::object owner, size_t index, Function<bool()> may_use_threads,
+             std::shared_ptr<Route> fallback)
+      : owner_(std::move(owner)),
+        may_use_threads_(std::move(may_use_threads)),
+        fallback_(std::move(fallback)) {
     const auto& ufunc = *reinterpret_cast<PyUFuncObject*>(owner_.ptr());
     name_ = ufunc.name;
     loop = ufunc.functions ? ufunc.functions[index] : nullptr;
@@ -103,7 +106,21 @@ class UfuncLoop final : public Shortcut {
     if (static_cast<size_t>(ufunc.nargs) > kMostPorts) loop = nullptr;
   }
 
-  bool run(const Frame& frame) const override {
+  /// If the loop fails, the frame is run from Python, which gives the error its usual form.
+  Outcome run(const Frame& frame) override {
+    if (is_debugging() || !run_loop(frame)) return fallback_->run(frame);
+    try {
+      this_thread().signals.check();
+      return std::nullopt;
+    } catch (...) {
+      return report_failure_without_gil(Elements(frame).thread.element);
+    }
+  }
+
+  PyUFuncGenericFunction loop;
+
+ private:
+  bool run_loop(const Frame& frame) const {
     if (frame.plan.batch_rank > kMostAxes) return false;
     Walk walk(frame);
     std::atomic<int> raised{0};
@@ -129,9 +146,6 @@ class UfuncLoop final : public Shortcut {
     return raised == 0 || report(raised);
   }
 
-  PyUFuncGenericFunction loop;
-
- private:
   bool may_use_threads() const {
     Interpreter interpreter;
     if (!interpreter) return false;
@@ -151,17 +165,26 @@ class UfuncLoop final : public Shortcut {
 
   nb::object owner_;
   nb::object may_use_threads_;
+  std::shared_ptr<Route> fallback_;
   const char* name_;
   void* data_;
 };
 
 }  // namespace
 
-std::shared_ptr<Shortcut> make_ufunc_loop(nb::object ufunc, size_t index,
-                                          nb::object may_use_threads) {
-  if (PyUFunc_ImportUFuncAPI() < 0) throw nb::python_error();
-  auto made = std::make_shared<UfuncLoop>(std::move(ufunc), index, std::move(may_use_threads));
-  return made->loop ? made : nullptr;
+void bind_ufunc_route(nb::module_& module) {
+  using namespace nb::literals;
+  module.def(
+      "ufunc_route",
+      [](nb::object ufunc, size_t index, Function<bool()> may_use_threads,
+         std::shared_ptr<Route> fallback) -> std::optional<std::shared_ptr<Route>> {
+        if (PyUFunc_ImportUFuncAPI() < 0) throw nb::python_error();
+        auto made = std::make_shared<UfuncRoute>(std::move(ufunc), index,
+                                                 std::move(may_use_threads), std::move(fallback));
+        return made->loop ? std::optional(made) : std::nullopt;
+      },
+      "ufunc"_a, "index"_a, "may_use_threads"_a, "fallback"_a,
+      "The loop for `ufunc.types[index]`, or None if NumPy does not publish it.");
 }
 
 }  // namespace jaxcb

@@ -1,0 +1,91 @@
+"""The ticket: a few integers that stand for a residual in a JAX program.
+
+XLA's buffers have no destructor, so a residual cannot belong to one. JAX saves, batches and shards
+a ticket like any other array. For a branch that was not taken, it hands a rule zeros or whatever
+another branch has saved with the same type, so a ticket also says which call it is for.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import struct
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from jaxcb._model.operation import Port
+
+Rows: TypeAlias = np.ndarray[Any, np.dtype[np.bool_]]
+
+_FORMAT = struct.Struct("=IIQqQII")
+PORT = Port("the residual's ticket", (_FORMAT.size // 4,), np.dtype(np.uint32))
+_NO_PROCESS = 0
+
+
+class Stamp(NamedTuple):
+    """Names a call of `def_fwd`."""
+
+    #: The same in every process. Never zero.
+    signature: int
+    #: Tells it from a namesake within this process.
+    identity: int
+
+
+class Ticket(NamedTuple):
+    signature: int
+    identity: int
+    process: int
+    run: int
+    round: int
+    serial: int
+    #: The element, within a call that has taken a whole batch.
+    element: int = 0
+
+    @property
+    def is_local(self) -> bool:
+        return self.process == _process
+
+
+def _name_process() -> None:
+    global _process
+    _process = int.from_bytes(os.urandom(8))
+
+
+_process: int
+_name_process()
+os.register_at_fork(after_in_child=_name_process)
+
+
+def issue(stamp: Stamp, run: int, round: int, serial: int, batch_shape: tuple[int, ...]) -> bytes:
+    first = _FORMAT.pack(*stamp, _process, run, round, serial, 0)
+    if not batch_shape:
+        return first
+    tickets = np.tile(np.frombuffer(first, PORT.dtype), (math.prod(batch_shape), 1))
+    tickets[:, -1] = np.arange(len(tickets))
+    return tickets.tobytes()
+
+
+def for_no_residual(stamp: Stamp) -> np.ndarray[Any, Any]:
+    """Says that the call was made, but that its residual has still to be computed."""
+    return np.frombuffer(_FORMAT.pack(stamp.signature, 0, _NO_PROCESS, 0, 0, 0, 0), PORT.dtype)
+
+
+def read(data: bytes, stamp: Stamp) -> tuple[list[Ticket], Rows | None]:
+    """The tickets that are for a call; and which elements have one, unless all do.
+
+    Tickets that differ only in their element, and that stand in their own places, count as one.
+    """
+    if len(data) == _FORMAT.size:
+        ticket = Ticket._make(_FORMAT.unpack(data))
+        return [ticket] * _is_for(ticket.signature, ticket.identity, ticket.process, stamp), None
+    words = np.frombuffer(data, PORT.dtype).reshape(-1, *PORT.shape)
+    rows = _is_for(words[:, 0], words[:, 1], words[:, 2:4].copy().view(np.uint64)[:, 0], stamp)
+    own = words[rows]
+    own[:, -1] -= np.flatnonzero(rows).astype(PORT.dtype)
+    distinct = own[:1] if (own == own[:1]).all() else np.unique(own, axis=0)
+    return [Ticket._make(_FORMAT.unpack(row)) for row in distinct], None if rows.all() else rows
+
+
+def _is_for(signature: Any, identity: Any, process: Any, stamp: Stamp) -> Any:
+    return (signature == stamp.signature) & ((identity == stamp.identity) | (process != _process))

@@ -1,0 +1,149 @@
+"""The route to a Python function. `nan_on`, residuals and `progress` are wrappers around it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcb import _core
+from jaxcb._base import _compat, homebound
+from jaxcb._core import Template, TemplateKind
+from jaxcb._model import nodes
+from jaxcb._model.functions import PythonFunction
+from jaxcb._model.nodes import Group, Node, Output, Slot
+from jaxcb._model.operation import Call
+from jaxcb._residuals.calls import MakesResidual, TakesResidual
+from jaxcb._routes import wrappers
+from jaxcb._routes.arguments import Arguments, template
+from jaxcb._routes.progress import Progress
+from jaxcb._routes.route import Route, Setting
+from jaxcb._safety import lifetime
+from jaxcb._safety.returned_values import ReturnedValues
+from jaxcb.device.libraries import library_for
+from jaxcb.host.library import Library
+
+
+def python_route(setting: Setting) -> Route:
+    call, callee = setting.call, setting.call.callee
+    assert isinstance(callee.function, PythonFunction)
+    library = library_for(setting.seen, callee.function, setting.platform)
+    arguments = Arguments(call, library, setting.batches)
+    if (call.residual or callee.nan_on or arguments.copied) and not library.can_copy:
+        raise TypeError(
+            f"{call}: with arrays='dlpack' on CUDA, jaxcb has no library to read or copy arrays "
+            "with, as copy_inputs, nan_on and residuals need. Use arrays='auto'."
+        )
+    progress = Progress(str(call)) if callee.progress else None
+    exchange = setting.client.exchange(on_gpu=setting.platform != "cpu") if call.residual else None
+    function = arguments.function
+    if needs_wrappers(call):
+        wrapped = wrappers.wrap(setting, function, library, exchange)
+        function = PythonFunction(progress.counting(wrapped) if progress else wrapped)
+    before_call = (
+        exchange.make_room if exchange and isinstance(call.residual, MakesResidual) else None
+    )
+    return route_to(setting, function, arguments, library, progress, before_call)
+
+
+def needs_wrappers(call: Call) -> bool:
+    return bool(call.residual or call.callee.nan_on or call.callee.progress)
+
+
+def route_to(
+    setting: Setting,
+    function: PythonFunction,
+    arguments: Arguments | None,
+    library: Library,
+    progress: Progress | None,
+    before_call: Callable[[], None] | None = None,
+) -> Route:
+    """With no arguments, the function finds the buffers itself, and returns `wrappers.SETTLED`."""
+    call, callee = setting.call, setting.call.callee
+    given, copied = (arguments.nodes, arguments.copied) if arguments else ([], frozenset())
+    returns = ReturnedValues(call, given, library, on_device=setting.platform != "cpu")
+    ports = range(len(call.operands) + len(call.results))
+    # A part of the returned value may be a view of a result that takes over an operand's memory.
+    is_apart = all(port.donor is None for port in call.results)
+    can_store = is_apart or (isinstance(call.out, Output) and library.xp is np)
+    enter_scope = functools.partial(_enter_scope, call, library, progress)
+    own_scope = library.enter_scope if library.needs_scope else None
+
+    def array(slot: Slot) -> Template:
+        return Template(TemplateKind.PORT, port=call.port_of(slot))
+
+    for_handler = _core.PythonRoute(
+        before_call=before_call,
+        function=function.target,
+        weak=function.is_weak,
+        arguments=[template(node, array, returns.is_watched) for node in given],
+        keywords=tuple(map(sys.intern, arguments.keywords if arguments else ())),
+        library=library.for_handler,
+        copied=[port in copied for port in ports],
+        copy=library.copy,
+        protect=library.protect,
+        copy_back=returns.copy_back,
+        returns_result=call.returns_result,
+        returned=_destination(call, call.out) if can_store and call.out else None,
+        settled=wrappers.SETTLED,
+        finish=returns.accept,
+        refuse_moved=returns.refuse_moved,
+        enter_scope=enter_scope if callee.calls_jax or progress else own_scope,
+        enter_debug_scope=functools.partial(enter_scope, is_debugging=True),
+        free_views=lambda: lifetime.free_views(_core.has_held_views) and library.can_copy,
+        on_doorbell=homebound.release_waiting,
+    )
+    if arguments is None:
+        # An executor may run a task at once, on this thread.
+        return Route(for_handler, library, frozenset(ports), writes_results=True, may_nest=True)
+    unused = _unused_operands(call, given)
+    return Route(for_handler, library, unused, call.returns_result, callee.calls_jax)
+
+
+def _unused_operands(call: Call, given: Sequence[Node]) -> frozenset[int]:
+    used = {call.port_of(slot) for slot in nodes.leaves(Group(tuple(given)))}
+    used.update(call.residual.primals if isinstance(call.residual, TakesResidual) else ())
+    return frozenset(range(len(call.operands))) - used
+
+
+def _enter_scope(
+    call: Call,
+    library: Library,
+    progress: Progress | None,
+    device_id: int,
+    stream: int,
+    is_debugging: bool = False,
+) -> contextlib.ExitStack:
+    with contextlib.ExitStack() as stack:
+        if scope := library.enter_scope(device_id, stream):
+            stack.push(scope)
+        if progress:
+            stack.enter_context(progress.watching())
+        if call.callee.calls_jax:
+            stack.enter_context(_compat.on_side_client())
+            stack.enter_context(jax.enable_x64(call.x64))
+        elif is_debugging:
+            stack.enter_context(_compat.forbidding_jax())
+        return stack.pop_all()
+
+
+def _destination(call: Call, node: Node) -> Template:
+    """Where the handler copies the parts of a returned value."""
+    if isinstance(node, Output) and call.results[node.index].wanted:
+        return Template(TemplateKind.PORT, port=call.port_of(node))
+    if not isinstance(node, Group | nodes.Tree):
+        return Template(TemplateKind.CONSTANT)
+    children = [_destination(call, child) for child in node.children]
+    if isinstance(node, Group):
+        return Template(TemplateKind.TUPLE, children=children)
+    return Template(TemplateKind.TREE, functools.partial(_leaves_if, node.treedef), 0, children)
+
+
+def _leaves_if(treedef: Any, value: Any) -> list[Any] | None:
+    leaves, found = jax.tree_util.default_registry.flatten(value)
+    return leaves if found == treedef else None

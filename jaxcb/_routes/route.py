@@ -1,0 +1,141 @@
+"""What a route is, what it is built from, and the plan that the handler gets with it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from jaxcb import _core
+from jaxcb._base import dtypes, errors
+from jaxcb._core import Role
+from jaxcb._model.operation import Call, Port
+from jaxcb._residuals.exchange import Exchange, StoreExchange
+from jaxcb._runtime.context import Position, Site
+from jaxcb._safety.reporter import Reporter
+from jaxcb.host.library import Library
+
+
+class Client:
+    """Whom a call runs for: XLA's program. An executor's worker runs it for a task instead."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def position(self) -> Position:
+        index, batch_shape = _core.current_position()
+        hidden = self._call.looped_axes
+        return Position(_core.current_run()[1], index[hidden:], batch_shape[hidden:])
+
+    def exchange(self, *, on_gpu: bool) -> Exchange:
+        return StoreExchange(self._call, on_gpu=on_gpu)
+
+    def record(self, failure: errors.Failure) -> str:
+        return errors.record(str(self._call), failure)
+
+    def warn_of_nan(self, details: str) -> None:
+        if nan_on := self._call.callee.nan_on:
+            nan_on.adviser.warn(
+                "nan",
+                f"{self._call} gave NaN, as nan_on asks, and will not warn again. It failed"
+                + details,
+            )
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One call, and where it runs."""
+
+    #: With the types that were declared.
+    call: Call
+    client: Client
+    platform: str
+    batch_rank: int
+    loop_rank: int
+    #: For each operand, the batch axes that the function sees.
+    batches: Sequence[tuple[int, ...]]
+    #: Whether other devices take part in the program.
+    has_peers: bool = False
+
+    @functools.cached_property
+    def seen(self) -> Call:
+        """With the types that the function sees."""
+        return self.call.at_compute_precision()
+
+    @property
+    def is_partitioned(self) -> bool:
+        """Whether the function may see a smaller batch than `batches`."""
+        return self.has_peers and self.batch_rank > self.loop_rank
+
+
+@dataclass(frozen=True)
+class Route:
+    for_handler: _core.Route
+    #: None if the function gets no arrays.
+    library: Library | None = None
+    #: The ports for which no array need be made.
+    unused: frozenset[int] = frozenset()
+    #: Whether the results are written for the function, so that the handler need not check them.
+    writes_results: bool = False
+    #: Whether it may enter the handler again on the same thread.
+    may_nest: bool = False
+    #: False once the function has other code.
+    is_current: Callable[[], bool] = lambda: True
+
+
+def make_plan(setting: Setting, route: Route, key: int = 0) -> _core.Plan:
+    call, callee, client = setting.seen, setting.call.callee, setting.client
+    library = route.library
+    return _core.Plan(
+        preferred_key=key,
+        ports=_ports(call, route),
+        num_operands=len(call.operands),
+        batch_rank=setting.batch_rank,
+        loop_rank=setting.loop_rank,
+        parallel=callee.vmap_method == "parallel",
+        pure=not callee.has_side_effect,
+        may_nest=route.may_nest,
+        mask=call.mask,
+        locks=callee.locks,
+        route=route.for_handler,
+        reporter=Reporter(
+            call, library.copy_method if library else "", client.record, setting.has_peers
+        ).for_handler(),
+        site=Site(
+            name=callee.name,
+            platform=setting.platform,
+            xp=library and library.xp,
+            calls_jax=callee.calls_jax,
+            locks=callee.locks,
+            position=client.position,
+        ),
+    )
+
+
+def _ports(call: Call, route: Route) -> list[_core.PlannedPort]:
+    donors = {port.donor for port in call.results}
+
+    def role(index: int, port: Port) -> Role:
+        if index < len(call.operands):
+            return Role.DONOR if index in donors else Role.INPUT
+        if port.donor is not None:
+            return Role.UPDATED
+        if route.writes_results:
+            return Role.SCRATCH
+        if call.callee.zero_out:
+            return Role.ZEROED
+        return Role.FRESH if port.wanted else Role.SCRATCH
+
+    return [
+        _core.PlannedPort(
+            role=role(index, port),
+            donor=port.donor or 0,
+            passed=index not in route.unused,
+            fortran=port.fortran,
+            dtype=port.dtype,
+            dlpack_code=dtypes.dlpack_code(port.dtype),
+            component_size=port.dtype.itemsize // (2 if dtypes.is_complex(port.dtype) else 1),
+            invalid_bits=dtypes.invalid_bits(port.dtype),
+        )
+        for index, port in enumerate((*call.operands, *call.results))
+    ]

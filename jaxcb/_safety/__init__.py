@@ -1,0 +1,1 @@
+"""What a function did wrong: arrays that it kept, values that it returned, and exceptions."""

@@ -1,0 +1,67 @@
+// A way from the handler to a function, and the loop over a batch that routes share.
+#pragma once
+
+#include "jaxcb/handler/checks.h"
+#include "jaxcb/handler/execute.h"
+#include "jaxcb/handler/shared_work.h"
+
+namespace jaxcb {
+
+class Route {
+ public:
+  virtual ~Route() = default;
+  /// Computes every element of a frame. The plan's locks are held, and the GIL is not.
+  virtual Outcome run(const Frame& frame) = 0;
+};
+
+inline bool is_shared(const Frame& frame) {
+  return frame.plan.parallel && frame.pool && frame.num_elements() > 1;
+}
+
+/// Runs `work(is_helper, next)` on this thread, and on XLA's pool too if the plan is parallel.
+template <class Work>
+Outcome on_threads(const Frame& frame, Work work) {
+  int64_t count = frame.num_elements(), position = 0;
+  if (is_shared(frame)) return share_work(*frame.pool, count, work);
+  return work(false, [&] { return position < count ? position++ : -1; });
+}
+
+/// Makes a frame current on this thread, and calls the function on elements of it.
+class Elements {
+ public:
+  explicit Elements(const Frame& frame) {
+    thread.element.attach(frame);
+    thread.frame = &frame;
+  }
+  ~Elements() {
+    thread.frame = nullptr;
+    thread.python_call = nullptr;
+  }
+
+  /// Returns false for a negative position, which means that none is left.
+  bool call(Caller& caller, int64_t position) {
+    if (position < 0) return false;
+    thread.element.seek(position);
+    if (thread.frame->plan.mask && skip_if_masked()) return true;
+    debug ? call_audited(caller, thread.element) : call_checked(caller, thread.element);
+    return true;
+  }
+
+  ThreadState& thread = this_thread();
+  const bool debug = is_debugging();
+
+ private:
+  bool skip_if_masked() const {
+    const Frame& frame = *thread.frame;
+    const Element& element = thread.element;
+    std::vector<char> mask(element.bytes[*frame.plan.mask]);
+    frame.memory.copy(mask.data(), element.data[*frame.plan.mask], mask.size());
+    if (std::any_of(mask.begin(), mask.end(), [](char is_set) { return is_set; })) return false;
+    for (size_t port = frame.plan.num_operands; port < element.data.size(); ++port) {
+      frame.memory.zero(element.data[port], element.bytes[port]);
+    }
+    return true;
+  }
+};
+
+}  // namespace jaxcb
