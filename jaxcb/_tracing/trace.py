@@ -6,8 +6,7 @@ Signatures, Refs, PRNG keys and `nondiff_argnames` are plain JAX around the prim
 from __future__ import annotations
 
 import dataclasses
-import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +19,7 @@ from jaxcb._model.nodes import Group, Node, Operand, Output
 from jaxcb._model.operation import Port
 from jaxcb._primitive import primitive, sharding
 from jaxcb._tracing import native_dtypes, result_types, scalars
-from jaxcb._tracing.arguments import Argument, Leaf, flatten, select
+from jaxcb._tracing.arguments import Argument, Leaf, flatten, select, slots
 from jaxcb._tracing.declaration import Declaration
 from jaxcb._tracing.origin import Origin, Rules, TracedCall
 
@@ -29,16 +28,16 @@ def trace_call(
     declaration: Declaration, rules: Rules | None, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     # A program may have many call sites with the same types.
-    is_repeatable = not kwargs and not callable(declaration.result_shape_dtypes)
     known: list[Any] = []
-    avals = [value.aval for value in args if isinstance(value, jax.core.Tracer)]
-    if is_repeatable and len(avals) == len(args):
+    given = (*args, *kwargs.values())
+    avals = [value.aval for value in given if isinstance(value, jax.core.Tracer)]
+    if len(avals) == len(given) and not callable(declaration.result_shape_dtypes):
         settings = dtypes.is_x64(), dtypes.allows_wide(), jax.sharding.get_abstract_mesh()
-        key = (rules, *settings, *avals)
+        key = (rules, *settings, *kwargs, *avals)
         known = declaration.described.get(key, list, is_plain=False)
         if known:
-            bind, returned = known[0]
-            return nodes.realize(returned, (), bind(*args))
+            bind, order, returned = known[0]
+            return nodes.realize(returned, (), bind(*[given[place] for place in order]))
 
     arguments, leaves = flatten(declaration, args, kwargs)
     split = _split(declaration, arguments, leaves)
@@ -55,9 +54,10 @@ def trace_call(
                 values[index] = jax.lax.stop_gradient(values[index])
 
     outputs = primitive.bind(call, values, batch_rank)
-    is_bare = len(values) == len(args) and all(map(operator.is_, values, args))
-    if is_bare and not split and not declaration.inplace:
-        known.append((primitive.binder(call, avals), call.origin.returned))
+    if len(values) == len(avals) == len(given) and not split and not declaration.inplace:
+        order = _parameter_order(declaration, len(args), kwargs)
+        if all(value is given[place] for value, place in zip(values, order, strict=True)):
+            known.append((primitive.binder(call, avals), order, call.origin.returned))
 
     if split and split.absent and declaration.signature:
         for index, core in enumerate(declaration.signature.outputs):
@@ -68,6 +68,13 @@ def trace_call(
         assert donor is not None
         outputs[index] = _write_back(leaves[donor], outputs[index])
     return nodes.realize(call.origin.returned, outputs=outputs)
+
+
+def _parameter_order(declaration: Declaration, count: int, keywords: Iterable[str]) -> list[int]:
+    """Where each operand stands among a call's positional values, and then its keywords."""
+    places = {name: place for place, name in enumerate(keywords, count)}
+    found = slots(declaration, range(count), places)
+    return [place for _, _, passing, place in found if passing != "default"]
 
 
 def _split(
