@@ -46,6 +46,7 @@ def pytest_collection_modifyitems(config, items):
     platform = config.option.platform
     lacking = {
         "cpu_only": platform != "cpu",
+        "real_gpu": platform == "no-gpu",
         "two_gpus": platform == "cuda" and jax.device_count() < 2,
     }
     unfit = {item for item in items if any(lacking.get(m.name) for m in item.iter_markers())}
@@ -87,6 +88,7 @@ def stand_in(monkeypatch):
     """Lowers callbacks as for CUDA, and runs them on the stand-in for a GPU."""
     pytest.importorskip("cupy_backends")
     no_gpu.lower_as_for_cuda(monkeypatch)
+    no_gpu.make_the_first_call()
     runtime = no_gpu.runtime()
     runtime.operations.clear()
     runtime.synchronizations = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from jaxcb._base.dtypes import DType
 from jaxcb._core import ArrayKind, ArrayLibrary, Buffer
 from jaxcb.host.library import Library
 
+#: A batch element can start where cuFFT refuses it, and CuPy's FFTs copy only a view.
 _FFT_ALIGNMENT = 16
 
 
@@ -29,6 +31,18 @@ class _XlaStream:
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
+
+
+def _movable(whole: Any) -> tuple[Any, ...]:
+    """A function that gives the array at an address, and the objects that a user could keep."""
+    view, pointer, memory = whole.view(), whole.data, whole.data.mem
+
+    def at(address: int) -> Any:
+        memory.ptr = address
+        pointer.__init__(memory, 0)
+        return view if address % _FFT_ALIGNMENT else whole
+
+    return at, whole, view, pointer, memory
 
 
 class _Scope:
@@ -65,28 +79,42 @@ class CuPy(Library):
 
     def __init__(self, cupy: Any) -> None:
         self.xp = cupy
-        self.for_handler = ArrayLibrary(ArrayKind.MOVABLE, self._movable, self._store)
+        self.for_handler = ArrayLibrary(ArrayKind.MOVABLE, self._make, self._store)
         self._streams: dict[tuple[int, int], Any] = {}
 
-    def _movable(self, buffer: Buffer) -> tuple[Any, ...]:
+    def _make(self, buffer: Buffer) -> Any:
         """Making an array costs half as much as a launch, so one serves call after call."""
-        cuda = self.xp.cuda
-        memory = cuda.UnownedMemory(
-            buffer.ptr, buffer.nbytes, buffer, buffer.__dlpack_device__()[1]
-        )
-        pointer = cuda.MemoryPointer(memory, 0)
+        device = buffer.__dlpack_device__()[1]
+        memory = self.xp.cuda.UnownedMemory(buffer.ptr, buffer.nbytes, buffer, device)
+        pointer = self.xp.cuda.MemoryPointer(memory, 0)
         strides = buffer.strides if buffer.size else None
-        whole = self.xp.ndarray(buffer.shape, buffer.dtype, pointer, strides)
-        view = whole.view()
-        assert view.data is whole.data is pointer
+        array = self.xp.ndarray(buffer.shape, buffer.dtype, pointer, strides)
+        if self._can_move:
+            return _movable(array)
+        return array.view() if buffer.ptr % _FFT_ALIGNMENT else array
 
-        def at(address: int) -> Any:
-            memory.ptr = address
-            pointer.__init__(memory, 0)
-            # A batch element can start where cuFFT refuses it, and CuPy's FFTs copy only a view.
-            return view if address % _FFT_ALIGNMENT else whole
+    @functools.cached_property
+    def _can_move(self) -> bool:
+        """Moving leans on CuPy's internals, so it is tried first, on memory of our own."""
+        xp, values = self.xp, np.arange(8, dtype=np.float32)
+        source = xp.asarray(values)
+        memory = xp.cuda.UnownedMemory(source.data.ptr, source.nbytes, source, source.device.id)
 
-        return at, whole, view, pointer, memory
+        def is_right(array: Any, start: int) -> bool:
+            address = source.data.ptr + start * values.itemsize
+            expected = values[start : start + 4]
+            return (
+                array.data.ptr == array.__cuda_array_interface__["data"][0] == address
+                and np.array_equal(array[1:].get(), expected[1:])
+                and np.array_equal(xp.negative(array).get(), -expected)
+            )
+
+        try:
+            at = _movable(xp.ndarray((4,), values.dtype, xp.cuda.MemoryPointer(memory, 0)))[0]
+            starts = (0, 1, 4, 3)
+            return all(is_right(at(source.data.ptr + i * values.itemsize), i) for i in starts)
+        except Exception:
+            return False
 
     def _store(self, out: Any, value: Any) -> bool:
         is_alike = (

@@ -192,7 +192,9 @@ class BufferViews final : public Views {
       if (data != state.data) state.move_to(data);
       if (shape_of(state.array).equal(state.shape)) return nb::borrow(state.array);
     }
-    state.movable = (*library_.make)(buffer_for(port));
+    nb::object made = (*library_.make)(buffer_for(port));
+    if (!PyTuple_Check(made.ptr())) return made;  // The library has found that it cannot move one.
+    state.movable = std::move(made);
     state.references = count_references(state.movable);
     state.move_to(data);
     state.shape = shape_of(state.array);

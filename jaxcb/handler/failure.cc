@@ -47,7 +47,8 @@ void forward_interrupt(nb::handle error) {
 
 }  // namespace
 
-std::string report_failure(const Element& element, Views* views) noexcept {
+std::string report_failure(const Element& element, Views* views,
+                           const std::function<void()>& clean_up) noexcept {
   const Plan& plan = element.frame().plan;
   std::string text = "jaxcb: a callback failed, and so did the report of its error";
   nb::object error;
@@ -68,6 +69,7 @@ std::string report_failure(const Element& element, Views* views) noexcept {
     text += std::string(": ") + second.what();
   }
   if (views) views->abandon();
+  if (clean_up) clean_up();  // Before the interrupt, which would end it half way.
   forward_interrupt(error);
   return text;
 }

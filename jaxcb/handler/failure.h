@@ -1,6 +1,7 @@
 // From a C++ or Python exception to the text of the error that XLA reports.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -19,8 +20,9 @@ struct Misuse {
 };
 
 /// Reports the exception being handled, and makes `views` (which may be null) safe to keep.
-/// Needs the GIL.
-std::string report_failure(const Element& element, Views* views) noexcept;
+/// Needs the GIL. `clean_up` runs after the report, and must not throw.
+std::string report_failure(const Element& element, Views* views,
+                           const std::function<void()>& clean_up = {}) noexcept;
 std::string report_failure_without_gil(const Element& element) noexcept;
 
 }  // namespace jaxcb

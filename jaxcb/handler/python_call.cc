@@ -96,12 +96,14 @@ void PythonCall::release_arguments() {
 
 std::string PythonCall::fail(const Element& element) noexcept {
   release_arguments();
-  try {
-    exit_scope();
-  } catch (nb::python_error& error) {
-    error.discard_as_unraisable("leaving the scope of a failed jaxcb callback");
-  }
-  return report_failure(element, views_.get());
+  // Wording the error may read an array on a device, which must happen on XLA's stream.
+  return report_failure(element, views_.get(), [&] {
+    try {
+      exit_scope();
+    } catch (nb::python_error& error) {
+      error.discard_as_unraisable("leaving the scope of a failed jaxcb callback");
+    }
+  });
 }
 
 void PythonCall::exit_scope() {

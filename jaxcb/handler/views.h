@@ -15,6 +15,7 @@ struct ArrayLibrary {
     kOverBuffers,  ///< `make` converts a Buffer.
     /// `make` turns a Buffer into a tuple. Its first item moves the others to an address, and gives
     /// the array among them to use there. They are all the objects that could keep the memory.
+    /// If it gives no tuple, that is an array for this call alone.
     kMovable,
   };
 

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxcb
 from jaxcb import CallbackError, buffer_callback, native_callback
+from jaxcb.device import cupy_arrays, libraries
 
 from no_gpu import STREAM
 from support import VMAP_METHODS, Type, assert_close, eager_and_jit, raises_in_call, random, run, xp
@@ -254,3 +255,40 @@ def test_memoize_compares_device_arrays_by_their_contents(cupy):
     for array in (np.ones(2), cupy.ones(2), cupy.ones(4)[::2], np.ones(2)):
         assert type(kept(array)) is type(array)
     assert kept.cache_info()[:2] == (4, 4)
+
+
+def refuses_to_move(array):
+    raise AttributeError("attribute 'ptr' is not writable")
+
+
+def stays(array):
+    return lambda address: array, array
+
+
+def moves_but_for_kernels(array, movable=cupy_arrays._movable):
+    class Stale(type(array)):
+        def __cupy_override_elementwise_kernel__(self, kernel, *args):
+            return kernel(first)
+
+    first, (at, *parts) = array.copy(), movable(array)
+    return lambda address: at(address).view(Stale), *parts
+
+
+@pytest.mark.parametrize("movable", [None, refuses_to_move, stays, moves_but_for_kernels])
+def test_arrays_are_reused_only_if_cupy_lets_them_move(movable, monkeypatch, cupy):
+    library, seen, kept = cupy_arrays.CuPy(cupy), [], []
+    monkeypatch.setattr(libraries, "_library", lambda *args: library)
+    if movable:
+        monkeypatch.setattr(cupy_arrays, "_movable", movable)
+
+    @buffer_callback
+    def f(x):
+        seen.append(x.base is not None)
+        return -x
+
+    x = random((4, 3))
+    assert_close(jax.vmap(f)(x), -x)
+    assert seen == [False, True, True, True]
+    assert library._can_move is (movable is None)
+    with raises_in_call(CallbackError, "kept a reference to x"):
+        run(buffer_callback(lambda x, out: kept.append(x[1:])), x)

@@ -9,6 +9,7 @@ import functools
 
 import jax
 
+import jaxcb
 from jaxcb import _core
 from jaxcb._lowering import lowering
 from jaxcb._model import pointers
@@ -40,6 +41,12 @@ def lower_as_for_cuda(monkeypatch):
     runtime()
     monkeypatch.setattr(lowering, "platform_of", lambda ctx, call: "cuda")
     monkeypatch.setitem(lowering.TARGETS, "cuda", "with_stream")
+
+
+@functools.cache
+def make_the_first_call():
+    """It tests CuPy, with launches and waits that a test of those should not count."""
+    jax.block_until_ready(jaxcb.buffer_callback(lambda x: x)(1.0))
 
 
 def assert_no_stray_work():

@@ -86,6 +86,12 @@ class Runtime:
         """Unregistered host memory."""
         return 0
 
+    def pointerGetAttributes(self, pointer: c_void_p):
+        """The same, as CuPy 13 asks for it."""
+        from cupy_backends.cuda.api.runtime import PointerAttributes
+
+        return PointerAttributes(-1, 0, pointer, 0)
+
     def hostAlloc(self, size: c_size_t) -> c_void_p:
         return self.malloc(size)
 
@@ -121,6 +127,12 @@ class Driver:
         return 1024
 
 
+class Nvrtc:
+    def getVersion(self):
+        """CuPy 13 chooses its headers by it."""
+        return 13, 0
+
+
 _set_pointer = ctypes.PYFUNCTYPE(c_int, ctypes.py_object, c_void_p)(
     ("PyCapsule_SetPointer", ctypes.pythonapi)
 )
@@ -145,10 +157,12 @@ def _replace(bindings, replacements, compiled):
 def install(library):
     assert "cupy" not in sys.modules
     from cupy_backends.cuda.api import driver, runtime
+    from cupy_backends.cuda.libs import nvrtc
 
     library.setDevice.restype = library.launchKernel.restype = ctypes.py_object
     _replace(runtime, replacements := Runtime(library), [library.getDevice, library.setDevice])
     _replace(driver, Driver(), [library.launchKernel])
+    _replace(nvrtc, Nvrtc(), [])
     import cupy
 
     class Module(cupy.cuda.function.Module):

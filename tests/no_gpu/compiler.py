@@ -59,7 +59,14 @@ def driver():
     """Kernels find their thread's index in it, and jaxcb finds it by its soname."""
     includes = [f"-I{jax.ffi.include_dir()}", f"-I{sysconfig.get_path('include')}"]
     sources = ["driver.cc", "threads.cc"]
-    flags = ["-shared", "-O1", "-Wl,-soname,libcuda.so.1", *includes, *(HERE / s for s in sources)]
+    flags = [
+        "-shared",
+        "-O2",
+        "-fcf-protection=none",
+        "-Wl,-soname,libcuda.so.1",
+        *includes,
+        *(HERE / s for s in sources),
+    ]
     path = _build(".so", (_text(*sources, "threads.h"), jax.__version__, sys.version), flags)
     return ctypes.PyDLL(path, ctypes.RTLD_GLOBAL)
 

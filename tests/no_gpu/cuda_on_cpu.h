@@ -42,6 +42,11 @@ T __shfl_up_sync(unsigned, T value, int by, int width = warpSize) {
   return value_of_lane(value, [=](int lane) { return lane % width < by ? lane : lane - by; });
 }
 
+inline long long clock64() {
+  static long long cycles;
+  return cycles += 1 << 30;
+}
+
 // Fibers are never interrupted.
 #define ATOMICS(T)                                                               \
   inline T atomicAdd(T* at, T value) { return std::exchange(*at, *at + value); } \

@@ -1,19 +1,17 @@
 // Runs a grid on one CPU thread. A block's threads are fibers, which take turns between barriers.
 // The caller holds the GIL, so there is one launch at a time.
-#undef _FORTIFY_SOURCE  // It forbids a jump to another stack.
 #include "threads.h"
 
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace {
 
-constexpr size_t kStackBytes = 1 << 17;
+/// With a power of two, the tops of all stacks would compete for the same lines of the cache.
+constexpr size_t kStackBytes = (1 << 16) + 320;
 
 enum State { kReturned, kReady, kAtWarpBarrier, kAtBlockBarrier };
 
@@ -21,19 +19,22 @@ struct Fiber {
   State state;
   Index index;
   bool has_started;
-  jmp_buf place;
+  void* place[5];
 };
 
 Fiber fibers[kMostThreads];
 Fiber* running;
-jmp_buf scheduler;
+char stacks[kMostThreads][kStackBytes];
+void* scheduler[5];
 Kernel kernel;
 void** parameters;
 
-// Unlike swapcontext, these jumps make no system call.
+// Unlike swapcontext, it makes no system call.
+[[gnu::noinline]] void jump_to(void** place) { __builtin_longjmp(place, 1); }
+
 void pause_at(State state) {
   running->state = state;
-  if (!_setjmp(running->place)) _longjmp(scheduler, 1);
+  if (!__builtin_setjmp(running->place)) jump_to(scheduler);
 }
 
 void serve() {
@@ -51,12 +52,12 @@ Index unravel(size_t index, Index sizes) {
 void resume(Fiber* fiber) {
   running = fiber;
   threadIdx = fiber->index;
-  if (_setjmp(scheduler)) return;
-  if (running->has_started) _longjmp(running->place, 1);
+  if (__builtin_setjmp(scheduler)) return;
+  if (running->has_started) jump_to(running->place);
   running->has_started = true;
   ucontext_t start;
   getcontext(&start);
-  start.uc_stack = {std::malloc(kStackBytes), 0, kStackBytes};
+  start.uc_stack = {stacks[running - fibers], 0, kStackBytes};
   makecontext(&start, serve, 0);
   setcontext(&start);
 }
