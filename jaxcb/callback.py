@@ -120,7 +120,7 @@ def buffer_callback(
     Where an option takes a parameter's name, it takes a position too, or a tuple of either.
 
     Args:
-        fn: The function or ufunc. Without it, the call returns a decorator.
+        fn: The function, ufunc or CuPy kernel. Without it, the call returns a decorator.
         result_shape_dtypes: A pytree of things with `shape` and `dtype`; the name of an argument
             to imitate; or a function of the call's arguments that returns such a pytree. By
             default, the traced arguments' broadcast shape and promoted dtype.

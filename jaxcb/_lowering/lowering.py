@@ -17,8 +17,9 @@ from jax.interpreters import mlir
 from jaxcb import _core
 from jaxcb._base import _compat, dtypes
 from jaxcb._base.dtypes import DType
-from jaxcb._lowering import partitioning, run_once, via_host
+from jaxcb._lowering import cupy_calls, partitioning, run_once, via_host
 from jaxcb._lowering.plan import plan_for
+from jaxcb._model.functions import PythonFunction
 from jaxcb._model.operation import Call, Operation, Port
 from jaxcb._primitive import primitive
 
@@ -47,6 +48,9 @@ def _lower(ctx: Any, *operands: Any, operation: Operation, batch_rank: int) -> S
     if code := dict(operation.callee.platform_functions).get(platform):
         own = functools.partial(primitive.bind, operation.run_by(code))
         return _lower_as(ctx, own, operands, batch_rank, needs_x64=False)
+    if isinstance(function := operation.callee.function, PythonFunction) and function.cupy:
+        launch = functools.partial(cupy_calls.launch, operation, function.cupy, platform)
+        return _lower_as(ctx, launch, operands, batch_rank, needs_x64=False)
     on_host = via_host.is_needed(operation, platform)
     if not on_host and run_once.is_needed(ctx, operation):
         results = run_once.lower(ctx, operation, batch_rank, operands)

@@ -12,10 +12,12 @@ from typing import Any
 
 from jaxcb import _core
 from jaxcb._base import portable
+from jaxcb._model import cupy_functions
 from jaxcb._model.parameters import Parameters, is_ufunc, signature_of
 
 _locks: weakref.WeakValueDictionary[Hashable, _core.Lock] = weakref.WeakValueDictionary()
 _locks_guard = threading.Lock()
+_SPREADING = inspect.signature(lambda *args, out=None: None)
 
 
 def name_of(function: object) -> str:
@@ -63,6 +65,7 @@ class PythonFunction:
         self.target = function
         self.is_weak = False
         self.parameters = Parameters(signature or signature_of(function))
+        self.cupy = cupy_functions.describe(function)
         #: CuPy's ufuncs take several outputs only by position.
         self.spreads_out = is_ufunc(function) and function.nout > 1  # type: ignore[attr-defined]
         #: Whether it cannot tell an argument by keyword from one by position, as a wrapper can.
@@ -70,6 +73,13 @@ class PythonFunction:
             isinstance(function, types.FunctionType) and signature is None and not vars(function)
         )
         self._identity = identity(function)
+
+    @staticmethod
+    def spreading(function: Callable[..., Any]) -> PythonFunction:
+        """A function that takes the leaves of `out` by position, after its other arguments."""
+        made = PythonFunction(function, _SPREADING)
+        made.spreads_out = True
+        return made
 
     def get(self) -> Any:
         return self.target() if self.is_weak else self.target

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any, TypeAlias, TypeVar
 
+from jaxcb._model import cupy_functions
+
 T = TypeVar("T")
 
 #: How an option names an argument. A position is kept only for an item of `*args`.
@@ -23,13 +25,16 @@ ANY_ARGUMENTS = inspect.Signature(
 
 def is_ufunc(function: object) -> bool:
     """NumPy's, or one like it: CuPy's, or Numba's."""
+    if own := cupy_functions.describe(function):
+        return own.is_elementwise
     return all(isinstance(getattr(function, name, None), int) for name in ("nin", "nout"))
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    if own := cupy_functions.describe(function):
+        return own.signature()
     if is_ufunc(function):
-        count = function.nin  # type: ignore[attr-defined]
-        names = ["x"] if count == 1 else [f"x{i + 1}" for i in range(count)]
+        names = cupy_functions.numbered("x", function.nin)  # type: ignore[attr-defined]
         inputs = [Parameter(name, Parameter.POSITIONAL_ONLY) for name in names]
         return inspect.Signature([*inputs, Parameter("out", Parameter.KEYWORD_ONLY, default=None)])
     try:

@@ -19,6 +19,8 @@ from jaxcb._base import dtypes
 from jaxcb._base.cache import Cache
 from jaxcb._base.dtypes import DType
 from jaxcb._model import gufunc, nodes
+from jaxcb._model.cupy_functions import CuPyFunction
+from jaxcb._model.functions import PythonFunction
 from jaxcb._model.nodes import Static
 from jaxcb._model.operation import Callee, Function, NanOn
 from jaxcb._model.parameters import Label, Parameters, Selection, is_ufunc
@@ -71,6 +73,8 @@ class Declaration:
     signature: gufunc.Signature | None = None
     #: Set if the signature and the result's dtype come from a ufunc.
     ufunc: Any = None
+    #: Set if the function is one of CuPy's own, which decides the result's type.
+    cupy: CuPyFunction | None = None
     static: tuple[Label, ...] = ()
     #: A first parameter that is static only because it is called `self` or `cls`.
     receiver: str | None = None
@@ -117,7 +121,8 @@ def declare(
             f"{name}: unknown option {min(unknown)!r}. Choose from "
             f"{', '.join(Options.__annotations__)}."
         )
-    parameters = function.parameters
+    cupy = function.cupy if isinstance(function, PythonFunction) else None
+    parameters = _cupy_parameters(name, cupy, options) if cupy else function.parameters
 
     def labels(option: str) -> tuple[Label, ...]:
         selection: Any = options.get(option)
@@ -125,13 +130,15 @@ def declare(
 
     ufunc = function.get() if is_ufunc(function.get()) else None
     static = (*labels("static_argnames"), *labels("static_argnums"))
+    static += tuple(cupy.options if cupy else ())
     receivers = [first for first in parameters.positional[:1] if first in ("self", "cls")]
     declaration = Declaration(
         callee=_callee(name, function, options, is_vectorised=ufunc is not None),
         parameters=parameters,
         result_shape_dtypes=result_declaration(name, parameters, result_shape_dtypes),
-        signature=_signature(name, options.get("signature"), ufunc),
+        signature=_signature(name, options.get("signature"), ufunc, parameters),
         ufunc=ufunc if options.get("signature") is None else None,
+        cupy=cupy,
         static=(*receivers, *static),
         receiver=next((first for first in receivers if first not in static), None),
         copied=() if isinstance(options.get("copy_inputs"), bool) else labels("copy_inputs"),
@@ -142,7 +149,7 @@ def declare(
         fortran=_fortran(name, parameters, options.get("order", "C")),
         options=options,
     )
-    _check_inplace(declaration, is_ufunc=ufunc is not None)
+    _check_inplace(declaration, is_ufunc=ufunc is not None and not cupy)
     if both := set(declaration.copied) & set(static):
         raise ValueError(
             f"{name}: copy_inputs names {both.pop()!r}, which is static and so is passed as it is. "
@@ -274,12 +281,36 @@ def _precision(name: str, compute_dtype: Any) -> DType | None:
     )
 
 
-def _signature(name: str, text: str | None, ufunc: Any) -> gufunc.Signature | None:
+def _cupy_parameters(name: str, cupy: CuPyFunction, options: Options) -> Parameters:
+    """Its outputs are parameters too if they are what `inplace` names."""
+    if options.get("arrays") == "numpy" or options.get("executor") or options.get("calls_jax"):
+        raise TypeError(
+            f"{name}: CuPy's {type(cupy.target).__name__} cannot run on the host, as "
+            "arrays='numpy', executor and calls_jax ask. Declare a NumPy function with those, and "
+            "give it this one with def_platform('cuda')."
+        )
+    whole, count = Parameters(cupy.signature(takes_outputs=True)), cupy.target.nin
+    inplace = whole.resolve(name, "inplace", options.get("inplace"))
+    if inplace and set(inplace) == set(cupy.names[count:]):
+        return whole
+    if inplace and (len(inplace) != cupy.target.nout or not {*inplace} <= {*cupy.names[:count]}):
+        raise TypeError(
+            f"{name}: got inplace={options.get('inplace')!r}. Name all of its outputs "
+            f"({', '.join(cupy.names[count:])}), which are then arguments, or one input for each "
+            "to overwrite."
+        )
+    return Parameters(cupy.signature())
+
+
+def _signature(
+    name: str, text: str | None, ufunc: Any, parameters: Parameters
+) -> gufunc.Signature | None:
     if text is not None:
         return gufunc.parse(name, text, allow_optional=False)
     if ufunc is None:
         return None
-    elementwise = "->".join(",".join(["()"] * count) for count in (ufunc.nin, ufunc.nout))
+    counts = len(parameters.positional), ufunc.nout
+    elementwise = "->".join(",".join(["()"] * count) for count in counts)
     return gufunc.parse(name, getattr(ufunc, "signature", None) or elementwise, allow_optional=True)
 
 

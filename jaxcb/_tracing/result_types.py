@@ -16,9 +16,11 @@ import numpy as np
 from jaxcb._base import dtypes
 from jaxcb._base.dtypes import DType
 from jaxcb._model import gufunc, nodes
+from jaxcb._model.cupy_functions import CuPyFunction
 from jaxcb._model.nodes import Node, Output
 from jaxcb._model.operation import Port
 from jaxcb._model.parameters import Parameters, arrange, signature_of
+from jaxcb._tracing import cupy_types
 from jaxcb._tracing.arguments import Argument, Leaf, check_dtype, float0_array, select
 from jaxcb._tracing.declaration import Declaration, FixedResult, has_type
 
@@ -55,6 +57,8 @@ def declare_result(declaration: Declaration, inputs: Inputs) -> tuple[Node | Non
         return None, []
     elif inputs.split is not None:
         types = _from_signature(declaration, inputs, inputs.split)
+    elif declaration.cupy:
+        types = _from_kernel(declaration, declaration.cupy, inputs)
     else:
         shape = _broadcast_shape(declaration.name, inputs)
         types = jax.ShapeDtypeStruct(shape, _promoted_dtype(declaration.name, inputs))
@@ -73,20 +77,19 @@ def declare_result(declaration: Declaration, inputs: Inputs) -> tuple[Node | Non
 
 def ufunc_dtypes(
     declaration: Declaration, arguments: Sequence[Argument], leaves: Sequence[Leaf]
-) -> list[DType] | None:
-    """The dtypes of the loop that a NumPy ufunc picks: its arguments', then its results'."""
-    if not isinstance(declaration.ufunc, np.ufunc):
+) -> list[Any] | None:
+    """The dtypes that a ufunc or a CuPy kernel picks: its arguments', then its results'."""
+    cupy = declaration.cupy
+    if not cupy and not isinstance(declaration.ufunc, np.ufunc):
         return None
+    if cupy and cupy.parameters:
+        return _kernel_dtypes(declaration, cupy, arguments, leaves)
 
-    def operand_type(argument: Argument) -> Any:
-        if argument.constant is not None:
-            value = argument.constant.value
-            return type(value) if type(value) in (int, float, complex) else np.asarray(value).dtype
-        aval = jax.typeof(leaves[argument.operands[0]].value)
-        return _PYTHON_TYPES.get(aval.dtype.kind, aval.dtype) if aval.weak_type else aval.dtype
-
-    given = [operand_type(argument) for argument in arguments]
+    given = [_operand_type(argument, leaves) for argument in arguments]
     is_wide = dtypes.is_x64() or any(dtypes.is_wide(leaf.value.dtype) for leaf in leaves)
+    if cupy:
+        loop = cupy_types.ufunc_loop(declaration.name, cupy.target, given[: cupy.target.nin])
+        return [dtypes.canonical(dtype, is_wide) for dtype in loop]
     is_integer = [
         kind is int or (isinstance(kind, np.dtype) and kind.kind in "iu") for kind in given
     ]
@@ -101,6 +104,58 @@ def ufunc_dtypes(
             f"them to one of {declaration.ufunc.types}."
         ) from error
     return [dtypes.canonical(dtype, is_wide) for dtype in resolved]
+
+
+def _operand_type(argument: Argument, leaves: Sequence[Leaf]) -> Any:
+    if argument.constant is not None:
+        value = argument.constant.value
+        return type(value) if type(value) in (int, float, complex) else np.asarray(value).dtype
+    aval = jax.typeof(leaves[argument.operands[0]].value)
+    return _PYTHON_TYPES.get(aval.dtype.kind, aval.dtype) if aval.weak_type else aval.dtype
+
+
+def _kernel_dtypes(
+    declaration: Declaration,
+    kernel: CuPyFunction,
+    arguments: Sequence[Argument],
+    leaves: Sequence[Leaf],
+) -> list[DType | None]:
+    def given(argument: Argument) -> Any:
+        if argument.constant is not None:
+            value = argument.constant.value
+            return None if jnp.isscalar(value) else getattr(value, "dtype", None)
+        if not isinstance(argument.node, nodes.Operand):
+            raise TypeError(
+                f"{declaration.name}: {argument.name} is not one array, as a kernel needs. Pass "
+                "an array, or launch the kernel from a function."
+            )
+        return _operand_type(argument, leaves)
+
+    kinds = [given(argument) for argument in arguments if argument.name not in kernel.options]
+    return cupy_types.kernel_dtypes(declaration.callee, kernel, kinds)
+
+
+def _own_dtypes(declaration: Declaration, inputs: Inputs, count: int) -> list[DType]:
+    """Of the results, where none is declared."""
+    loop = ufunc_dtypes(declaration, inputs.arguments, inputs.leaves)
+    if not loop:
+        return [_promoted_dtype(declaration.name, inputs) for _ in range(count)]
+    if any(dtype is None for dtype in loop[-count:]):
+        raise ValueError(
+            f"{declaration.name}: no traced argument has the type letter of the kernel's result, "
+            "so its dtype is unknown. Declare it with result_shape_dtypes."
+        )
+    return loop[len(loop) - count :]
+
+
+def _from_kernel(declaration: Declaration, kernel: CuPyFunction, inputs: Inputs) -> Any:
+    found = _own_dtypes(declaration, inputs, kernel.target.nout)
+    values = {a.name: inputs.types(a.constant or a.node) for a in inputs.arguments}
+    options = {name: values.pop(name) for name in kernel.options}
+    shapes = [tuple(getattr(value, "shape", ())) for value in values.values()]
+    shape = cupy_types.kernel_shape(declaration.name, kernel, shapes, options)
+    results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in found]
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _port(declaration: Declaration, name: str, leaf: Any) -> Port:
@@ -215,16 +270,14 @@ def _signature_adds_result(declaration: Declaration, inputs: Inputs) -> bool:
 def _from_signature(declaration: Declaration, inputs: Inputs, split: gufunc.Split) -> Any:
     assert declaration.signature is not None
     cores = declaration.signature.outputs
-    loop = ufunc_dtypes(declaration, inputs.arguments, inputs.leaves)
     results = []
-    for index, core in enumerate(cores):
+    for core, dtype in zip(cores, _own_dtypes(declaration, inputs, len(cores)), strict=True):
         shape = gufunc.core_shape(core, split.sizes)
         if shape is None:
             raise ValueError(
                 f"{declaration.name}: no argument gives the size of ({','.join(core)}) in "
                 f"signature '{declaration.signature.text}'. Declare it with result_shape_dtypes."
             )
-        dtype = loop[index - len(cores)] if loop else _promoted_dtype(declaration.name, inputs)
         results.append(jax.ShapeDtypeStruct(shape, dtype))
     return results[0] if len(results) == 1 else tuple(results)
 
