@@ -12,6 +12,10 @@ SOURCES := pyproject.toml CMakeLists.txt $(shell find jaxcb -type f ! -name '*.p
 CXX_SOURCES := $(shell find jaxcb tests -name '*.cc' -o -name '*.h')
 PYTEST := pytest -q -n auto --maxprocesses 4 --dist loadgroup $(PYTEST_FLAGS)
 BEHAVIOUR := tests/calls tests/derivatives tests/safety
+# These reach everything that jaxcb calls in CuPy. CuPy 13's matmul has no out= for a vector.
+USES_OF_CUPY := tests/gpu tests/calls/test_results.py tests/safety/test_nan_on.py \
+	$(patsubst %,tests/cuda/test_%.py,entry_point user_state cupy_functions) \
+	--deselect tests/calls/test_results.py::test_signature_broadcasts_leading_axes
 # One pip serves all environments, which saves installing and upgrading it in each.
 PIP := build/pip/bin/pip
 PIP_INSTALL = $(PIP) --python $(1) install --quiet --no-compile
@@ -37,14 +41,14 @@ test: .venv-test/jaxcb
 test-newest: .venv-newest/jaxcb
 	.venv-newest/bin/$(PYTEST)
 
-# The parts of the CUDA path that run without a GPU, then the suite through CuPy on a stand-in for
-# one, and through the host route.
+# The parts of the CUDA path that run without a GPU; the suite through CuPy 14 on a stand-in for one,
+# and a part through CuPy 13; and the suite through the host route.
 test-cuda: export JAX_PLATFORMS = cpu
 test-cuda: .venv-test-cuda/jaxcb .venv-compiler/jaxcb .venv-test/jaxcb build/cupy13
 	.venv-test-cuda/bin/$(PYTEST) tests/cuda tests/pytorch
-	PYTHONPATH=$(CURDIR)/build/cupy13 .venv-test-cuda/bin/$(PYTEST) tests/cuda/test_entry_point.py
 	.venv-compiler/bin/$(PYTEST) tests/cuda/test_compiler.py
-	.venv-test-cuda/bin/$(PYTEST) --platform no-gpu $(BEHAVIOUR)
+	.venv-test-cuda/bin/$(PYTEST) --platform no-gpu tests/gpu $(BEHAVIOUR)
+	PYTHONPATH=$(CURDIR)/build/cupy13 .venv-test-cuda/bin/$(PYTEST) --platform no-gpu $(USES_OF_CUPY)
 	.venv-test/bin/$(PYTEST) --platform via-host
 
 build/cupy13: | .venv-test-cuda/dependencies

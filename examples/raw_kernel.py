@@ -1,4 +1,4 @@
-"""A CuPy RawKernel inside jit, vmap and grad. It needs an NVIDIA GPU and CuPy."""
+"""A CuPy RawKernel under jit, vmap, jvp and vjp. It needs an NVIDIA GPU and CuPy."""
 
 import os
 
@@ -7,7 +7,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import cupy
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jaxcb
@@ -33,17 +32,30 @@ def laplacian(u, out):
 laplacian.def_transpose(laplacian)
 
 
-def reference(u):
-    return jnp.roll(u, 1, -1) - 2 * u + jnp.roll(u, -1, -1)
+@jax.jit
+@jax.vmap
+def with_derivatives(u, v):
+    """The value of a nonlinear function, and its JVP and VJP with `v`."""
+
+    def squared(u):
+        return laplacian(u) ** 2
+
+    value, jvp = jax.jvp(squared, (u,), (v,))
+    (vjp,) = jax.vjp(squared, u)[1](v)
+    return {"value": value, "JVP": jvp, "VJP": vjp}
 
 
-def value_and_gradient(operator, u):
-    return jax.jit(jax.vmap(jax.value_and_grad(lambda u: jnp.mean(operator(u) ** 2))))(u)
+def by_numpy(u, v):
+    def apply(u):
+        return np.roll(u, 1, -1) - 2 * u + np.roll(u, -1, -1)
+
+    return {"value": apply(u) ** 2, "JVP": 2 * apply(u) * apply(v), "VJP": apply(2 * apply(u) * v)}
 
 
 if __name__ == "__main__":
-    u = jax.random.normal(jax.random.key(0), (4, 10_000))
-    found, expected = value_and_gradient(laplacian, u), value_and_gradient(reference, u)
-    for ours, theirs in zip(found, expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-7)
+    u, v = np.random.default_rng(0).normal(size=(2, 4, 10_000)).astype(np.float32)
+    found = with_derivatives(u, v)
+    for name, expected in by_numpy(u, v).items():
+        np.testing.assert_allclose(found[name], expected, rtol=1e-5, atol=1e-4)
+        print(f"The {name} agrees with NumPy's.")
     print(jaxcb.check(laplacian, u[0]))
