@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
-from jaxcb._autodiff.finite_difference import FiniteDifferenceRule
+from jaxcb._autodiff.differences.rule import FiniteDifferenceRule
 from jaxcb._autodiff.forward import ForwardRule
 from jaxcb._autodiff.jax_jvp import JaxJvpRule
 from jaxcb._autodiff.jvp_vjp import JvpRule, VjpRule
@@ -223,21 +223,37 @@ class Transformable(Portable):
         return self._define(JaxJvpRule, rule, wrt, symbolic_zeros=symbolic_zeros)
 
     def def_finite_difference(
-        self, *, wrt: Selection | None = None, step: float | None = None, scale: Any = None
+        self,
+        *,
+        wrt: Selection | None = None,
+        method: Literal["central", "forward", "complex"] = "central",
+        bounds: Any = None,
+        sparsity: Any = None,
+        step: float | None = None,
+        scale: Any = None,
     ) -> None:
-        """Differentiates by central differences, subtracted in `compute_dtype`.
+        """Differentiates by finite differences, subtracted in `compute_dtype`.
 
         It also gives each second derivative that no rule gives, as the difference of the first.
 
         Args:
             wrt: The arguments that this covers; by default, all.
-            step: The step for a value of 1; by default, the cube root of the machine epsilon.
+            method: "central" takes two calls for each input. "forward" takes one, and is less
+                accurate. "complex" takes one, on complex arrays, and is exact for analytic code.
+            bounds: `(lower, upper)`, each a number, an array or `None`; or a dict of such pairs by
+                name. From a point inside, the function is never called outside.
+            sparsity: Which results depend on which inputs: a dense or SciPy sparse matrix of shape
+                (size of the result, size of the argument), or a dict of them by name. Inputs that
+                share no result are moved in one call.
+            step: The step for a value of 1; by default it suits the method and the precision.
                 Raise it for a function that is noisier than its precision.
             scale: The size of a change that matters in an argument: a number, an array, or a dict
                 of them by name. By default it is judged from each value's own size.
         """
-        self._rules.add(FiniteDifferenceRule.declare(self._declaration, wrt, step, scale))
-        self._changed_by("def_finite_difference", {"wrt": wrt, "step": step, "scale": scale})
+        options = {"method": method, "bounds": bounds, "sparsity": sparsity}
+        options |= {"wrt": wrt, "step": step, "scale": scale}
+        self._rules.add(FiniteDifferenceRule.declare(self._declaration, **options))
+        self._changed_by("def_finite_difference", options)
 
     def _define(
         self, kind: type[CodeRule], rule: Any, wrt: Selection | None, **options: Any

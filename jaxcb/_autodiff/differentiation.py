@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from jaxcb._autodiff.differences.record import ValueRecord
+from jaxcb._autodiff.differences.saving import with_saved_differences
 from jaxcb._autodiff.jacobian import Jacobian
 from jaxcb._autodiff.linear import transpose_call
 from jaxcb._autodiff.rule import Derivative, ForwardPass, Point, by_direct_rule
@@ -52,6 +54,8 @@ def _call_jvp(
 ) -> tuple[list[jax.Array], Values]:
     call = operation.call if isinstance(operation, ForwardPass) else operation
     groups = by_direct_rule(call, list(tangents))
+    if is_reverse:
+        groups = with_saved_differences(call, groups, primitive.batch_shape(operands, batch_rank))
     deferred = groups.pop(None, [])
     running = operation if isinstance(operation, ForwardPass) else None
     jacobian = (
@@ -63,6 +67,7 @@ def _call_jvp(
         running,
         jacobian and jacobian.forward_pass,
         *(rule.forward_pass(call) for rule, _ in direct),
+        *(own for own in (jacobian.records if jacobian else ()) if isinstance(own, ValueRecord)),
     ]
     point = Point(call, operands, batch_rank, next(filter(None, forward_passes), None))
     parts = [running.extra_tangents(point, tangents)] if running else []

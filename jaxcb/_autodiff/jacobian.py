@@ -14,7 +14,14 @@ from typing import Any
 
 import jax
 
-from jaxcb._autodiff.finite_difference import FiniteDifferenceRule, second_derivative
+from jaxcb._autodiff.differences.exact_columns import with_exact_columns
+from jaxcb._autodiff.differences.record import Record
+from jaxcb._autodiff.differences.rule import (
+    FiniteDifferenceRule,
+    check_options,
+    records_for,
+    second_derivative,
+)
 from jaxcb._autodiff.rule import (
     DeferredRule,
     ForwardPass,
@@ -55,8 +62,8 @@ class SecondOrderRule(Rule):
 class Jacobian(LinearAtPoint):
     """The Jacobian of a call, or its transpose.
 
-    Its operands are the call's operands `saved`, then the call's results if a rule wants them,
-    then the last result of `forward_pass` if there is one. After those come the tangents of
+    Its operands are the call's operands `saved`, `records`, the call's results if a rule wants
+    them, and the last result of `forward_pass` if there is one. After those come the tangents of
     `perturbed` or, when transposed, the cotangents of `live`.
     """
 
@@ -74,6 +81,8 @@ class Jacobian(LinearAtPoint):
     passes: tuple[tuple[Rule, ForwardPass], ...] = ()
     #: For each `vmap` since then, the outermost first: whether the forward pass lacks its axis.
     is_direction: tuple[bool, ...] = ()
+    #: For the differences that it, or its own derivative, may take.
+    records: tuple[Record, ...] = ()
 
     @classmethod
     def of(
@@ -89,7 +98,7 @@ class Jacobian(LinearAtPoint):
         `running` is a forward pass that the program has already.
         """
         origin = call.origin
-        rules = tuple(declared(origin, DeferredRule))
+        rules = tuple(with_exact_columns(declared(origin, DeferredRule)))
         names = origin.names(perturbed)
         forward, reverse = (
             {chosen[name]: None for name in names if name in chosen}
@@ -121,6 +130,7 @@ class Jacobian(LinearAtPoint):
             tuple(perturbed),
             inexact(call.results),
             passes=tuple(passes.items()),
+            records=records_for(call, perturbed, rules, "reverse" if is_reverse else "forward"),
         )
 
     def __str__(self) -> str:
@@ -143,7 +153,7 @@ class Jacobian(LinearAtPoint):
     def point_size(self) -> int:
         """How many operands come before those that it is linear in."""
         extra = self.needs_results * len(self.call.results) + (self.forward_pass is not None)
-        return len(self.saved) + (0 if self.is_self_contained else extra)
+        return len(self.saved) + (0 if self.is_self_contained else len(self.records) + extra)
 
     def restricted(self, inputs: Collection[int], outputs: Collection[int]) -> Jacobian:
         kept_inputs = tuple(self.inputs[position] for position in inputs)
@@ -187,7 +197,10 @@ class Jacobian(LinearAtPoint):
         return groups
 
     def apply(self, point: Point, linear: Sequence[jax.Array]) -> Values:
+        if self.records:
+            check_options(point, self.perturbed, self.rules)
         operands = [point.operands[index] for index in self.saved]
+        operands += [record.at(point) for record in self.records]
         operands += point.results if self.needs_results else []
         operands += point.outputs(self.forward_pass)[-1:] if self.forward_pass else []
         values = primitive.bind(self, [*operands, *linear], point.batch_rank)
@@ -207,6 +220,9 @@ class Jacobian(LinearAtPoint):
         point = Point(call, [*map(saved.get, range(len(call.operands)))], batch_rank, forward_pass)
         point.passes = dict(self.passes)
         if not self.is_self_contained:
+            records = zip(self.records, operands[count:], strict=False)
+            point.computed |= {record: [value] for record, value in records}
+            count += len(self.records)
             point.computed[forward_pass or call] = operands[count : self.point_size]
             point.direction_axes = [axis for axis, is_new in enumerate(self.is_direction) if is_new]
         return point
@@ -250,17 +266,27 @@ class Jacobian(LinearAtPoint):
         for rule in declared(self.call.origin, SecondOrderRule):
             if all(first in rule.extends for first in self.operands_by_rule()):
                 return self._tangents_by(rule, operands, moved, batch_rank)
-        return second_derivative(
-            dataclasses.replace(self, is_self_contained=True),
-            [*operands[:count], *operands[self.point_size :]],
-            moved,
-            batch_rank,
-            first=self.perturbed,
-            second=[self.saved[position] for position in moved],
-            is_noisy=any(
-                isinstance(rule, FiniteDifferenceRule) for rule in self.operands_by_rule()
-            ),
-        )
+        linear = dict(zip(self.inputs, operands[self.point_size :], strict=True))
+        parts, exact = [], list(self.perturbed)
+        for first, own in self.operands_by_rule().items():
+            if isinstance(first, FiniteDifferenceRule):
+                point, mode = self._point(operands, batch_rank), self.transposed
+                parts.append(first.curvature(point, moved, linear, own, self.live, transposed=mode))
+                exact = [index for index in exact if index not in own]
+        if exact:
+            rest = dataclasses.replace(self, perturbed=tuple(exact), is_self_contained=True)
+            changes = second_derivative(
+                rest,
+                [*operands[:count], *(linear[index] for index in rest.inputs)],
+                moved,
+                batch_rank,
+                first=exact,
+                second=[self.saved[position] for position in moved],
+                live_in=(self.live, self.transposed),
+                record=operands[count] if self.records else None,
+            )
+            parts.append({rest.outputs[position]: change for position, change in changes.items()})
+        return {self.outputs.index(index): change for index, change in add_up(parts).items()}
 
     def _tangents_by(
         self, rule: SecondOrderRule, operands: Sequence[jax.Array], moved: Values, batch_rank: int

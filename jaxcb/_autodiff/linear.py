@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcb._autodiff.finite_difference import second_derivative
+from jaxcb._autodiff.differences.rule import second_derivative
 from jaxcb._autodiff.rule import (
     CodeRule,
     Derivative,

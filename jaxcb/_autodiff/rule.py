@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import dataclasses
 import functools
 from collections.abc import Collection, Sequence
@@ -49,6 +50,15 @@ class Point:
         if operation not in self.computed:
             self.computed[operation] = primitive.bind(operation, self.operands, self.batch_rank)
         return self.computed[operation]
+
+    def with_direction_axis(self) -> Point:
+        """The same point, for tangents that have one more batch axis in front."""
+        point = copy.copy(self)
+        vars(point).pop("results", None)
+        point.operands, point.batch_rank = [x[None] for x in self.operands], self.batch_rank + 1
+        point.computed = {key: [x[None] for x in own] for key, own in self.computed.items()}
+        point.direction_axes = [0, *(axis + 1 for axis in self.direction_axes)]
+        return point
 
     @functools.cached_property
     def results(self) -> Sequence[jax.Array]:

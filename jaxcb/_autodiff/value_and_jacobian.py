@@ -11,7 +11,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxcb._autodiff.finite_difference import second_derivative
+from jaxcb._autodiff.differences.rule import second_derivative
 from jaxcb._autodiff.rule import CodeRule, DirectRule, ForwardPass, Point
 from jaxcb._autodiff.values import Values, add_up, inexact
 from jaxcb._base import dtypes

@@ -55,6 +55,20 @@ def is_eager() -> bool:
     return type(find_top_trace(())) is _EAGER_TRACE and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
 
+def enclosing_repetitions() -> tuple[int, bool]:
+    """The size of the `vmap`s around the code that is being traced, and whether it is a loop's.
+
+    JAX does not always show what lies beyond a `jit` or a loop, so this is a lower bound.
+    """
+    size, is_in_loop, trace = 1, False, find_top_trace(())
+    while trace is not None:
+        size *= getattr(getattr(trace, "axis_data", None), "size", 1)
+        purpose = getattr(getattr(trace, "frame", None), "debug_info", None)
+        is_in_loop |= getattr(purpose, "traced_for", None) in ("scan", "fori_loop")
+        trace = getattr(trace, "parent_trace", None)
+    return size, is_in_loop
+
+
 def is_ref(value: object) -> bool:
     return isinstance(value, jax.Ref)
 
@@ -108,19 +122,23 @@ def before_reverse_mode(primitive: Primitive, prepare: Callable[..., dict[str, A
         rules[primitive] = linearize
 
 
-def when_results_are_unused(primitive: Primitive, prune: Callable[..., tuple[Any, Any]]) -> None:
-    """`prune(used, **params)` gives new parameters, and which results remain with them."""
+def when_results_are_unused(primitive: Primitive, prune: Callable[..., tuple[Any, ...]]) -> None:
+    """`prune(used, **params)` gives new parameters, and which results and operands remain."""
 
     # JAX 0.12 puts one more argument before the equation.
     def rule(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
         equation = rest[-1]
         if not any(used) and not equation.effects:
             return [False] * len(equation.invars), None
-        if not all(used):
-            params, kept = prune(used, **equation.params)
-            results = list(itertools.compress(equation.outvars, kept))
-            equation = equation.replace(params=params, outvars=results)
-        return [True] * len(equation.invars), equation
+        if all(used):
+            return [True] * len(equation.invars), equation
+        params, kept, unread = prune(used, **equation.params)
+        read = [position not in unread for position in range(len(equation.invars))]
+        return read, equation.replace(
+            params=params,
+            invars=list(itertools.compress(equation.invars, read)),
+            outvars=list(itertools.compress(equation.outvars, kept)),
+        )
 
     partial_eval.dce_rules[primitive] = rule
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
@@ -174,6 +174,10 @@ class Operation:
     def pruned(self, used: Sequence[bool]) -> tuple[Operation, Sequence[bool]]:
         """A cheaper operation that has at least the used results, and which results it has."""
         return self, [True] * len(used)
+
+    def without_unread_operands(self) -> tuple[Operation, Collection[int]]:
+        """With the positions of those, which `pruned` may have made needless."""
+        return self, ()
 
 
 @dataclass(frozen=True)

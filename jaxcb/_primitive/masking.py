@@ -4,46 +4,94 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 
-from jaxcb._model.operation import LOOPED_METHODS, Call, Port
+from jaxcb._model.operation import LOOPED_METHODS, Call, Operation, Port
 from jaxcb._primitive import primitive
 
 _MASK = Port("the mask", (), np.dtype(bool))
 
 
 def bind_where(
-    call: Call, operands: Sequence[jax.Array], mask: jax.Array, batch_rank: int
+    operation: Operation, operands: Sequence[jax.Array], mask: jax.Array, batch_rank: int
 ) -> list[jax.Array]:
-    """Gives zeros for the elements where `mask` is false, and the function never sees them.
+    """Gives zeros for the elements where `mask` is false, and no function ever sees them.
 
     `mask` has only batch axes. The call cannot be differentiated, and a vectorised one must not
     gain more batch axes, so this is for an operation's `expand`.
     """
+    if operation.callee.vmap_method in LOOPED_METHODS or mask.size <= 1:
+        if isinstance(operation, Call):
+            return _bind_call(operation, operands, mask, batch_rank)
+        results = _expand(operation, operands, mask, batch_rank)
+    else:
+        # A vectorised function takes a whole batch, so a wanted element stands in for the others.
+        filled = [_with_stand_in(x, mask) for x in operands]
+        results = bind_where(operation, filled, mask.any(keepdims=True), batch_rank)
+    return [_where(mask, result, jnp.zeros((), result.dtype)) for result in results]
+
+
+def _bind_call(
+    call: Call, operands: Sequence[jax.Array], mask: jax.Array, batch_rank: int
+) -> list[jax.Array]:
+    if call.mask is not None:
+        combined = [x & mask if index == call.mask else x for index, x in enumerate(operands)]
+        return primitive.bind(call, combined, batch_rank)
     masked = dataclasses.replace(
         call.without_origin(), operands=(*call.operands, _MASK), mask=len(call.operands)
     )
-    if call.callee.vmap_method in LOOPED_METHODS or mask.size <= 1:
-        return primitive.bind(masked, [*operands, mask], batch_rank)
+    return primitive.bind(masked, [*operands, mask], batch_rank)
 
-    # A vectorised function takes a whole batch, so a wanted element stands in for the others.
+
+def _expand(
+    operation: Operation, operands: Sequence[jax.Array], mask: jax.Array, batch_rank: int
+) -> list[jax.Array]:
+    """Masks the operations that it is made of, apart from any inside a loop."""
+    closed = jax.make_jaxpr(lambda *values: operation.expand(values, batch_rank))(*operands)
+    jaxpr = closed.jaxpr
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *operands], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else known[atom]
+
+    for equation in jaxpr.eqns:
+        values = [*map(read, equation.invars)]
+        if equation.primitive in primitive.PRIMITIVES:
+            own, rank = equation.params["operation"], equation.params["batch_rank"]
+            # A result must keep its shape, so an element that is shared runs if any needs it.
+            wanted = jnp.expand_dims(mask, range(rank - batch_rank))
+            values = [*map(jnp.asarray, values)]
+            results = bind_where(
+                own, values, any_within(wanted, primitive.batch_shape(values, rank)), rank
+            )
+        else:
+            found = equation.primitive.bind(
+                *values, **equation.primitive.get_bind_params(equation.params)
+            )
+            results = found if equation.primitive.multiple_results else [found]
+        known.update(zip(equation.outvars, results, strict=True))
+    return [*map(read, jaxpr.outvars)]
+
+
+def any_within(flags: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """Reduces the leading axes along which `shape` has size 1."""
+    return flags.any([axis for axis, size in enumerate(shape) if size == 1], keepdims=True)
+
+
+def _with_stand_in(x: jax.Array, mask: jax.Array) -> jax.Array:
+    if all(size == 1 for size in x.shape[: mask.ndim]):
+        return x
     first = jnp.unravel_index(jnp.argmax(mask), mask.shape)
-
-    def filled(x: jax.Array) -> jax.Array:
-        if all(size == 1 for size in x.shape[:batch_rank]):
-            return x
-        x = jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, _over(mask, x).shape))
-        stand_in = x
-        for axis, size in enumerate(mask.shape):
-            if size != 1:
-                stand_in = jax.lax.dynamic_index_in_dim(stand_in, first[axis], axis)
-        return _where(mask, x, stand_in)
-
-    results = primitive.bind(masked, [*map(filled, operands), mask], batch_rank)
-    return [_where(mask, result, jnp.zeros((), result.dtype)) for result in results]
+    stand_in = x = jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, _over(mask, x).shape))
+    for axis, size in enumerate(mask.shape):
+        if size != 1:
+            stand_in = jax.lax.dynamic_index_in_dim(stand_in, first[axis], axis)
+    return _where(mask, x, stand_in)
 
 
 def _over(mask: jax.Array, value: jax.Array) -> jax.Array:

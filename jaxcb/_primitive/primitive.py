@@ -79,9 +79,10 @@ def _check_ranks(call: Call, visible_batch_rank: int) -> None:
             )
 
 
-def _prune(used: Sequence[bool], *, operation: Operation, batch_rank: int) -> tuple[Any, Any]:
+def _prune(used: Sequence[bool], *, operation: Operation, batch_rank: int) -> tuple[Any, ...]:
     operation, kept = operation.pruned(used)
-    return {"operation": operation, "batch_rank": batch_rank}, kept
+    operation, unread = operation.without_unread_operands()
+    return {"operation": operation, "batch_rank": batch_rank}, kept, unread
 
 
 for _primitive in PRIMITIVES:

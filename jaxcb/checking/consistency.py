@@ -13,7 +13,16 @@ from jaxcb._autodiff.rule import declared
 from jaxcb._base import dtypes
 from jaxcb._base.errors import original_errors
 from jaxcb._model.operation import LOOPED_METHODS
-from jaxcb.checking.subject import FlatFunction, Subject, distance, size_of, widen
+from jaxcb.checking.subject import (
+    FlatFunction,
+    Subject,
+    Wide,
+    distance,
+    size_of,
+    unless_it_raises,
+    verdict,
+    widen,
+)
 
 # Scaling keeps most arguments valid: positive, sorted, symmetric, or below 1.
 _BATCH_FACTORS = (0.875, 1, 0.75)
@@ -26,7 +35,7 @@ def check_function(subject: Subject) -> Iterator[str]:
             f"{subject.name} gave different results for the same arguments, so it is not pure. "
             "Pass its state or seed as an argument, or declare has_side_effect=True."
         )
-    yield "ok: a second call gives the same result"
+    yield verdict("a second call gives the same result", *subject.results)
 
     for rule in declared(subject.origin, TransposeRule):
         yield from _check_linearity(subject, rule)
@@ -38,9 +47,15 @@ def check_function(subject: Subject) -> Iterator[str]:
             groups |= {
                 subject.leaves[i].name: [i] for i in everything[:_MOST_OPERANDS_MAPPED_ALONE]
             }
-        for label, mapped in groups.items():
+        looped = [
             check_vmap(subject, subject.name, subject, subject.values, mapped, label)
-        yield f"ok: vmap agrees with a loop (vmap_method={subject.callee.vmap_method!r})"
+            for label, mapped in groups.items()
+        ]
+        claim = f"vmap agrees with a loop (vmap_method={subject.callee.vmap_method!r})"
+        if any(results is None for results in looped):
+            yield f"skipped: whether {claim}, since the function raises at smaller arguments"
+        else:
+            yield verdict(claim, *(result for results in looped for result in results or ()))
 
 
 def check_vmap(
@@ -50,17 +65,22 @@ def check_vmap(
     values: Sequence[jax.Array],
     mapped: Sequence[int],
     label: str,
-) -> None:
-    def scaled(value: jax.Array, factor: float) -> jax.Array:
-        return (
-            subject.cast(widen(value) * factor, value) if dtypes.is_inexact(value.dtype) else value
-        )
+) -> list[jax.Array] | None:
+    """Returns what the loop gave, or None if it has raised."""
 
-    elements = [
-        [scaled(x, factor) if i in mapped else x for i, x in enumerate(values)]
-        for factor in _BATCH_FACTORS
-    ]
-    looped = [jnp.stack(parts) for parts in zip(*(function(*e) for e in elements), strict=True)]
+    def scaled(index: int, factor: float) -> jax.Array:
+        value = values[index]
+        if index not in mapped or not dtypes.is_inexact(value.dtype):
+            return value
+        if index < len(subject.values):
+            return subject.within_bounds(index, widen(value) * factor)
+        return subject.cast(widen(value) * factor, value)
+
+    elements = [[scaled(i, factor) for i in range(len(values))] for factor in _BATCH_FACTORS]
+    each = unless_it_raises(lambda: [function(*element) for element in elements])
+    if each is None:
+        return None
+    looped = [jnp.stack(parts) for parts in zip(*each, strict=True)]
     axes = [0 if index in mapped else None for index in range(len(values))]
     stacked = [
         x if axis is None else jnp.stack([element[i] for element in elements])
@@ -87,13 +107,19 @@ def check_vmap(
         ) from error
     if not agree(subject, batched, looped):
         raise AssertionError(f"{name} under vmap over {label} differs from a loop. {cause}")
+    return looped
 
 
 def agree(subject: Subject, found: Sequence[jax.Array], expected: Sequence[jax.Array]) -> bool:
-    return all(
-        distance(widen(a), widen(b)) <= subject.tolerance(b) * size_of(widen(b))
-        for a, b in zip(found, expected, strict=True)
-    )
+    """What is not finite has to be the same."""
+
+    def is_close(a: Wide, b: Wide, tolerance: float) -> bool:
+        is_special = ~np.isfinite(b)
+        is_same = np.array_equal(a[is_special], b[is_special], equal_nan=True)
+        return is_same and distance(a, b) <= tolerance * size_of(b)
+
+    pairs = zip(found, expected, strict=True)
+    return all(is_close(widen(a), widen(b), subject.tolerance(b)) for a, b in pairs)
 
 
 def _check_linearity(subject: Subject, rule: TransposeRule) -> Iterator[str]:
@@ -130,4 +156,5 @@ def _check_linearity(subject: Subject, rule: TransposeRule) -> Iterator[str]:
                 f"{weight}f(w). A constant term counts too. Use def_jvp and def_vjp, or correct "
                 "wrt=."
             )
-    yield f"ok: linear in {names}"
+    # What is infinite gives NaN in the sum.
+    yield verdict(f"linear in {names}", *(0 * result for result in results[0]))

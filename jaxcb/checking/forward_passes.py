@@ -6,29 +6,32 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
-from jaxcb._autodiff.forward import ForwardRule
+from jaxcb._autodiff.forward import ForwardRule, declared_beside
 from jaxcb._autodiff.jvp_vjp import JvpRule, VjpRule
 from jaxcb._autodiff.rule import CodeRule, declared
 from jaxcb._autodiff.value_and_jacobian import ValueAndJacobianRule
 from jaxcb.checking.consistency import agree
-from jaxcb.checking.subject import Subject, widen
+from jaxcb.checking.subject import Subject, verdict, widen
 
 Linearization = tuple[list[jax.Array], Callable[[], Sequence[jax.Array]]]
 
 
 def check_forward_passes(subject: Subject) -> Iterator[str]:
     origin = subject.origin
-    forward = declared(origin, ForwardRule)[:1]
-    readers = [r for r in declared(origin, CodeRule) if isinstance(r, JvpRule | VjpRule)]
-    readers = [rule for rule in readers if forward and rule.names("residual")]
-    if forward and not readers:
+    rules = [r for r in declared(origin, CodeRule) if isinstance(r, JvpRule | VjpRule)]
+    readers: dict[CodeRule, ForwardRule] = {
+        rule: forward
+        for rule in rules
+        if rule.names("residual") and (forward := declared_beside(rule, origin))
+    }
+    if declared(origin, ForwardRule) and not readers:
         yield "warning: def_fwd never runs, since no rule has a parameter `residual`"
     for rule in (*declared(origin, ValueAndJacobianRule), *readers):
         covered = [index for a in rule.covered(origin) if a.is_traced for index in a.operands]
         operands = subject.inexact(covered)
         if not operands or not subject.inexact_results:
             continue
-        alone = subject.with_only(rule, *forward)
+        alone = subject.with_only(rule, *([readers[rule]] if rule in readers else []))
         kind = "fwd" if rule in readers else rule.kind
         results, apply = _linearize(alone, rule, operands, subject.values)
         if not agree(subject, results, subject.results):
@@ -36,7 +39,7 @@ def check_forward_passes(subject: Subject) -> Iterator[str]:
                 f"{subject.name}.def_{kind} gives another result than the function. Make them "
                 "compute the same, with the same settings."
             )
-        yield f"ok: def_{kind} gives the function's result"
+        yield verdict(f"def_{kind} gives the function's result", *results)
         if rule in readers:
             yield _check_residual(alone, rule, operands, apply)
 
@@ -60,7 +63,7 @@ def _check_residual(
 
     _, apply = _linearize(subject, rule, operands, subject.values)
     elsewhere = [
-        subject.cast(0.875 * widen(x), x) if index in operands else x
+        subject.within_bounds(index, 0.875 * widen(x)) if index in operands else x
         for index, x in enumerate(subject.values)
     ]
     _linearize(subject, rule, operands, elsewhere)
@@ -69,7 +72,7 @@ def _check_residual(
             f"{subject.name}.def_fwd returns a residual that a later call changes. Make a new "
             "object in each call, or return a copy of the state."
         )
-    return f"ok: the residual serves def_{rule.kind} twice, and after a later call"
+    return verdict(f"the residual serves def_{rule.kind} twice, and after a later call", *first)
 
 
 def _linearize(

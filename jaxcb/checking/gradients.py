@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcb._autodiff.finite_difference import FiniteDifferenceRule
+from jaxcb._autodiff.differences.options import for_argument
+from jaxcb._autodiff.differences.rule import FiniteDifferenceRule
 from jaxcb._autodiff.jax_jvp import JaxJvpRule
 from jaxcb._autodiff.linear import TransposeRule
 from jaxcb._autodiff.rule import CodeRule, DirectRule, Rule, choose, declared
@@ -17,11 +20,13 @@ from jaxcb._autodiff.value_and_jacobian import ValueAndJacobianRule
 from jaxcb._base import dtypes
 from jaxcb.checking import slopes
 from jaxcb.checking.consistency import check_vmap
+from jaxcb.checking.patterns import check_pattern
 from jaxcb.checking.slopes import Slope
-from jaxcb.checking.subject import Subject, Wide, distance, norm, size_of, widen
+from jaxcb.checking.subject import Subject, Wide, distance, norm, size_of, unless_it_raises, widen
 
 #: How far the slope of an adaptive solver, at SciPy's default tolerance, may be from the exact one.
 _SOLVER_TOLERANCE = 0.05
+_DIFFERENCES = "finite differences"
 
 
 def check_rules(subject: Subject) -> Iterator[str]:
@@ -33,25 +38,29 @@ def check_rules(subject: Subject) -> Iterator[str]:
             continue
         used = [by_name.get(argument.name) for by_name in chosen]
         forward, reverse = (rule if isinstance(rule, CodeRule) else None for rule in used)
-        differences = next((r for r in used if isinstance(r, FiniteDifferenceRule)), None)
+        differences = subject.differences(argument)
+        # Reverse mode takes its columns from an exact JVP, so then no step is taken.
+        takes_steps = isinstance(used[0], FiniteDifferenceRule)
+        pattern = differences and for_argument(differences.patterns, argument)
         for operand in subject.inexact(argument.operands):
             name = subject.leaves[operand].name
-            if forward or reverse:
-                yield from _check_operand(subject, operand, forward, reverse)
-            if differences:
-                yield from _Derivative(subject.with_only(differences), operand).check_step(
-                    differences
-                )
-            elif not (forward or reverse):
+            if not (forward or reverse or differences):
                 yield f"skipped: {name} has no rule to test"
-            elif not (forward and reverse):
+                continue
+            here = _Derivative(subject, operand, forward, reverse)
+            if forward or reverse:
+                yield from _check_operand(here, subject, operand, forward, reverse)
+            if differences and takes_steps:
+                yield from here.check_differences(differences)
+            elif not (differences or (forward and reverse)):
                 yield f"skipped: {name} has no def_{'vjp' if forward else 'jvp'}"
+            if pattern and used[0]:
+                yield check_pattern(subject, argument, operand, pattern, here.directions)
 
 
 def _check_operand(
-    subject: Subject, operand: int, forward: Rule | None, reverse: Rule | None
+    here: _Derivative, subject: Subject, operand: int, forward: Rule | None, reverse: Rule | None
 ) -> list[str]:
-    here = _Derivative(subject, operand, forward, reverse)
     lines = list(here.check())
     if here.near_misses:
         # A solver's error differs from point to point, and a wrong constant does not.
@@ -80,15 +89,15 @@ class _Derivative:
         # JAX transposes its own code, which leaves nothing to test.
         self._reverse = None if isinstance(reverse, JaxJvpRule | ValueAndJacobianRule) else reverse
         self._x, self._name = subject.values[operand], subject.leaves[operand].name
-        self._directions, self._slopes = slopes.estimate(subject, operand)
+        self.directions, self._slopes = slopes.estimate(subject, operand)
         #: For each rule and result that differ only a little: by what factor, and the error.
         self.near_misses: dict[tuple[Rule, int], tuple[float, AssertionError]] = {}
 
     def check(self) -> Iterator[str]:
         for result, slope in self._slopes.items():
-            reference, source = slope, "finite differences"
+            reference, source = slope, _DIFFERENCES
             if self._forward is not None:
-                tangents = self._jvps(result, self._directions)
+                tangents = self._jvps(result, self.directions)
                 # The forward derivative of a linear function is the function itself.
                 is_linear = isinstance(self._forward, TransposeRule)
                 if not is_linear:
@@ -100,23 +109,53 @@ class _Derivative:
                 yield self._check_vjp(self._reverse, result, reference, source)
         self._check_under_vmap()
 
-    def check_step(self, rule: FiniteDifferenceRule) -> Iterator[str]:
+    def check_differences(self, rule: FiniteDifferenceRule) -> Iterator[str]:
         """In forward mode alone: reverse mode takes the same steps, but one value at a time."""
-        source = "differences whose step was searched for"
+        source, is_complex = (
+            "differences whose step was searched for",
+            rule.scheme.method == "complex",
+        )
         remedy = (
             f"Give scale=, the size of a change that matters in {self._name}; for a noisy "
             "function, raise step=."
         )
+        cause = (
+            "The function is not analytic, as complex steps need. Replace abs, conj, .real and "
+            'np.linalg.norm, or use method="central".'
+            if is_complex
+            else f"Its step is unfit. {remedy}"
+        )
         for result, slope in self._slopes.items():
-            tangents = self._jvps(result, self._directions)
-            allowed = slope.error + 2 * self._tolerance(result) * size_of(slope.value)
-            if size_of(slope.value) and not slope.is_conclusive:
-                yield f"{self._passed(rule, result, slope, source)}. {remedy}"
-            elif distance(tangents, slope.value) <= allowed:
-                yield self._passed(rule, result, slope, source)
-            else:
-                cause = f"Its step is unfit. {remedy}"
+            find = functools.partial(self._jvps, result, self.directions)
+            tangents = find() if is_complex else unless_it_raises(find)
+            is_defined = np.isfinite(widen(self._subject.results[result]))
+            scale = 2 * size_of(slope.value) + (0 if is_complex else 2 * slope.bend)
+            if tangents is None or (is_defined & ~np.isfinite(tangents)).any():
+                yield self._at_edge(rule, result)
+            elif kink := self._at_kink(rule, result):
+                yield kink
+            elif distance(tangents, slope.value) > slope.error + self._tolerance(
+                result
+            ) * scale and (slope.is_conclusive or is_complex):
                 raise self._failure(rule, result, source, tangents, slope.value, cause)
+            else:
+                line = self._passed(rule, result, slope, source)
+                yield line if slope.is_conclusive or is_complex else f"{line}. {remedy}"
+
+    def _at_edge(self, rule: Rule, result: int) -> str:
+        return (
+            f"warning: def_{rule.kind} {self._where(result)} steps out of the function's domain, "
+            "and gives no derivative here. Give bounds=, which keeps the steps inside"
+        )
+
+    def _at_kink(self, rule: Rule, result: int) -> str | None:
+        if not slopes.has_kink(self._subject, self._operand, self.directions, result):
+            return None
+        return (
+            f"warning: def_{rule.kind} {self._where(result)} is at a kink, where the slopes on the "
+            "two sides differ. Try other arguments; or, if one side is never wanted, give "
+            "def_finite_difference bounds="
+        )
 
     def _jvps(self, result: int, directions: Sequence[jax.Array]) -> Wide:
         function = self._subject.varying([self._operand])
@@ -129,20 +168,20 @@ class _Derivative:
             return distance(candidate, slope.value) <= allowed
 
         if fits(tangents):
-            return self._passed(rule, result, slope, "finite differences")
-        flipped = self._jvps(result, [jnp.conj(v) for v in self._directions])
+            return self._passed(rule, result, slope, _DIFFERENCES)
+        flipped = self._jvps(result, [jnp.conj(v) for v in self.directions])
         if any(map(fits, [tangents.conj(), flipped, flipped.conj()])):
             cause = "A conjugate is missing, or is one too many; a JVP usually has none."
         else:
             cause = _cause(tangents, slope.value, fits)
-        return self._missed(rule, result, "finite differences", tangents, slope.value, cause)
+        return self._missed(rule, result, _DIFFERENCES, tangents, slope.value, cause)
 
     def _check_vjp(self, rule: Rule, result: int, reference: Slope, source: str) -> str:
         subject = self._subject
         function = subject.varying([self._operand])
         _, pullback = jax.vjp(lambda x: function(x)[result], self._x)
-        weights = [subject.normal(subject.results[result]) for _ in self._directions]
-        directions = np.stack([widen(direction) for direction in self._directions])
+        weights = [subject.normal(subject.results[result]) for _ in self.directions]
+        directions = np.stack([widen(direction) for direction in self.directions])
 
         def pulled_back(conjugate: Callable[[jax.Array], jax.Array]) -> Wide:
             cotangents = [widen(conjugate(pullback(conjugate(w))[0])) for w in weights]
@@ -198,7 +237,7 @@ class _Derivative:
         cotangents = [subject.normal(subject.results[index]) for index in results]
         forward = None if isinstance(self._forward, DirectRule) else self._forward
         for rule, function, linear in [
-            (forward, jvp, self._directions[:1]),
+            (forward, jvp, self.directions[:1]),
             (self._reverse, vjp, cotangents),
         ]:
             if rule is not None:
@@ -215,7 +254,13 @@ class _Derivative:
         return f"{of}in {self._name}"
 
     def _passed(self, rule: Rule, result: int, reference: Slope, source: str) -> str:
-        if reference.is_conclusive or not size_of(reference.value):
+        if not np.isfinite(reference.value).all() or math.isinf(reference.error):
+            return (
+                f"inconclusive: def_{rule.kind} {self._where(result)}, since {source} are not "
+                "finite here; try other arguments, or at the edge of a domain give "
+                "def_finite_difference bounds="
+            )
+        if reference.is_conclusive:
             return f"ok: def_{rule.kind} {self._where(result)} agrees with {source}"
         return (
             f"inconclusive: def_{rule.kind} {self._where(result)}, since {source} are too noisy "
@@ -232,6 +277,8 @@ class _Derivative:
         cause: str,
         size: float = 0,
     ) -> str:
+        if source == _DIFFERENCES and (kink := self._at_kink(rule, result)):
+            return kink
         failure = self._failure(rule, result, source, found, expected, cause)
         difference = distance(found, expected) / (max(size_of(expected), size) or np.nan)
         if not difference <= _SOLVER_TOLERANCE:

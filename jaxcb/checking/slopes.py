@@ -1,7 +1,8 @@
-"""Directional derivatives by central differences, with a step and an error found from the data."""
+"""Directional derivatives by differences, with a step and an error found from the data."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import numpy as np
 from jaxcb.checking.subject import Subject, Wide, distance, size_of, widen
 
 _DIRECTIONS = 3
-_STEP_RATIO = 4
+_FIRST_STEP, _STEP_RATIO = 1 / 16, 4
 _SAFETY_FACTOR = 10
 
 
@@ -23,6 +24,8 @@ class Slope:
     value: Wide
     #: A bound on the norm of its error.
     error: float
+    #: How much it changes over the length of the directions.
+    bend: float = 0
 
     @property
     def relative_error(self) -> float:
@@ -30,8 +33,14 @@ class Slope:
         return self.error / size if size else math.inf
 
     @property
-    def is_conclusive(self) -> bool:
+    def is_resolved(self) -> bool:
         return self.relative_error < 0.2
+
+    @property
+    def is_conclusive(self) -> bool:
+        """It is also if it is zero, at a point from which the function clearly moves away."""
+        size = size_of(self.value)
+        return self.is_resolved or not size or size + self.error < self.bend / 500
 
 
 def estimate(subject: Subject, operand: int) -> tuple[list[jax.Array], dict[int, Slope]]:
@@ -46,63 +55,114 @@ def estimate(subject: Subject, operand: int) -> tuple[list[jax.Array], dict[int,
 
     attempts = []
     for scale in scales:
-        directions = [_direction(subject, x, scale) for _ in range(_DIRECTIONS)]
+        directions = [_direction(subject, operand, scale) for _ in range(_DIRECTIONS)]
         slopes = _best_slopes(subject, operand, directions)
         attempts.append(([subject.cast(direction, x) for direction in directions], slopes))
         if all(slope.relative_error < 0.01 for slope in slopes.values()):
             break
-    return min(attempts, key=lambda a: sum(min(s.relative_error, 1) for s in a[1].values()))
+
+    def doubt(slope: Slope) -> tuple[float, bool]:
+        return min(slope.relative_error, 1), not (slope.is_conclusive and slope.bend)
+
+    return min(attempts, key=lambda a: tuple(np.sum([*map(doubt, a[1].values())], 0)))
 
 
-def _direction(subject: Subject, x: jax.Array, scale: Wide) -> Wide:
-    """Has few bits, so that adding a power of two times it to `x` rounds nothing."""
+def has_kink(subject: Subject, operand: int, directions: list[jax.Array], result: int) -> bool:
+    """Whether the slopes on the two sides differ by an amount that a shorter step keeps."""
+    x, y = subject.values[operand], subject.results[result]
+    step = 2.0 ** math.ceil(math.log2(subject.tolerance(x, y)))
+    wide = [widen(direction) for direction in directions]
+    inner = [np.where(_is_blocked(subject, operand, _STEP_RATIO * step * d), 0, d) for d in wide]
+
+    def jump(step: float) -> Wide:
+        ahead, behind = (_changes(subject, operand, inner, s)[result] for s in (step, -step))
+        return np.asarray((ahead + behind) / step)
+
+    with np.errstate(invalid="ignore", over="ignore"):
+        fine, coarse = jump(step), jump(_STEP_RATIO * step)
+    rounding = _SAFETY_FACTOR * subject.epsilon(y) * size_of(widen(y)) / step
+    return size_of(fine) > max(rounding, 4 * distance(coarse, fine))
+
+
+def _direction(subject: Subject, operand: int, scale: Wide) -> Wide:
+    """Has few bits, so that adding a power of two times it to the operand rounds nothing."""
+    x = widen(subject.values[operand])
 
     def part() -> Wide:
         return np.asarray(subject.random.choice([-7, -6, -5, -4, 4, 5, 6, 7], x.shape) / 8)
 
-    unit = np.exp2(np.floor(np.log2(scale)))
-    return np.asarray(unit * (part() + 1j * part() if np.iscomplexobj(widen(x)) else part()))
+    below, above = subject.room(operand)
+    with np.errstate(divide="ignore"):
+        unit = np.exp2(np.floor(np.log2(np.minimum(scale, np.maximum(below, above) / _FIRST_STEP))))
+    direction = np.asarray(unit * (part() + 1j * part() if np.iscomplexobj(x) else part()))
+    inwards = np.where(above >= below, 1, -1) * np.abs(direction)
+    return np.where(_is_blocked(subject, operand, _FIRST_STEP * direction), inwards, direction)
+
+
+def _is_blocked(subject: Subject, operand: int, offset: Wide) -> Wide:
+    """Where the offset, or its opposite, would leave the bounds."""
+    return np.asarray(np.abs(offset) > np.minimum(*subject.room(operand)))
 
 
 def _best_slopes(subject: Subject, operand: int, directions: list[Wide]) -> dict[int, Slope]:
     """For each result, the estimate that changes least when the step shrinks."""
     x = subject.values[operand]
     best: dict[int, Slope] = {}
-    coarser: dict[int, Wide] = {}
+    coarser: dict[int, tuple[Wide, Wide]] = {}
+    responses: dict[int, float] = {}
+
+    def rank(slope: Slope) -> tuple[float, float]:
+        return slope.relative_error if slope.is_resolved else math.inf, slope.error
+
     for step, finer in _differences(subject, operand, directions):
-        for index, value in coarser.items():
-            result = subject.results[index]
-            rounding = subject.epsilon(result) * size_of(widen(result)) / (step * _STEP_RATIO)
+        for index, (value, secant) in coarser.items():
+            result, own_step = subject.results[index], step * _STEP_RATIO
+            rounding = subject.epsilon(result) * size_of(widen(result)) / own_step
             is_defined = np.broadcast_to(np.isfinite(widen(result)), value.shape)
-            change = distance(value, finer[index])
-            if not np.isfinite(finer[index][is_defined]).all():
+            change = distance(value, finer[index][0])
+            if not all(np.isfinite(v[is_defined]).all() for v in (value, finer[index][0])):
                 change = math.inf
-            slope = Slope(np.where(is_defined, value, np.nan), _SAFETY_FACTOR * (change + rounding))
-            known = best.setdefault(index, slope)
-            if (slope.relative_error, slope.error) < (known.relative_error, known.error):
-                best[index] = slope
+            else:
+                responses.setdefault(index, size_of(secant) / own_step)
+            slope = Slope(
+                np.where(is_defined, value, np.nan),
+                _SAFETY_FACTOR * (change + rounding),
+                size_of(secant - value) / own_step,
+            )
+            best[index] = min(best.get(index, slope), slope, key=rank)
         if best and all(s.relative_error < subject.tolerance(x) / 10 for s in best.values()):
             break
         coarser = finer
-    return best
+    # A slope that is lost in its error says nothing of the bend, but the longest step does.
+    return {
+        index: slope
+        if slope.is_resolved
+        else dataclasses.replace(slope, bend=responses.get(index, 0))
+        for index, slope in best.items()
+    }
 
 
 def _differences(
     subject: Subject, operand: int, directions: list[Wide]
-) -> Iterator[tuple[float, dict[int, Wide]]]:
-    x = subject.values[operand]
-    function, point = subject.varying([operand]), widen(x)
-    step = 1 / 16
-    smallest = min(16 * subject.epsilon(x), step / _STEP_RATIO)
+) -> Iterator[tuple[float, dict[int, tuple[Wide, Wide]]]]:
+    """For ever shorter steps, each result's slope to second order, and its plain secant."""
+    step = _FIRST_STEP
+    smallest = min(16 * subject.epsilon(subject.values[operand]), step / _STEP_RATIO)
     while step >= smallest:
-        pairs = [
-            [function(subject.cast(point + sign * step * direction, x)) for sign in (1, -1)]
-            for direction in directions
-        ]
+        is_one_sided = any(_is_blocked(subject, operand, step * d).any() for d in directions)
+        ahead = _changes(subject, operand, directions, step)
+        other = _changes(subject, operand, directions, step / 2 if is_one_sided else -step)
         with np.errstate(invalid="ignore", over="ignore"):
             quotients = {
-                index: np.stack([widen(a[index]) - widen(b[index]) for a, b in pairs]) / (2 * step)
-                for index in subject.inexact_results
+                i: ((4 * other[i] - a if is_one_sided else (a - other[i]) / 2) / step, a / step)
+                for i, a in ahead.items()
             }
         yield step, quotients
         step /= _STEP_RATIO
+
+
+def _changes(
+    subject: Subject, operand: int, directions: list[Wide], step: float
+) -> dict[int, Wide]:
+    each = [subject.changes(operand, step * direction) for direction in directions]
+    return {index: np.stack([own[index] for own in each]) for index in subject.inexact_results}

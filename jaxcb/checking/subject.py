@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcb._autodiff.differences.options import check_shapes, for_argument
+from jaxcb._autodiff.differences.rule import FiniteDifferenceRule
+from jaxcb._autodiff.rule import choose, declared
 from jaxcb._base import _compat, dtypes
+from jaxcb._base.errors import original_errors
 from jaxcb._model import nodes
 from jaxcb._tracing import arguments
 from jaxcb._tracing.declaration import Declaration
 from jaxcb._tracing.origin import Origin, Rules
 from jaxcb._tracing.trace import trace_call
 
+T = TypeVar("T")
 #: Host values in double precision, so that the check adds no rounding of its own.
 Wide: TypeAlias = np.ndarray[Any, Any]
 FlatFunction: TypeAlias = Callable[..., list[jax.Array]]
@@ -43,6 +48,23 @@ def distance(found: Wide, expected: Wide) -> float:
 
 def size_of(value: Wide) -> float:
     return norm(value[np.isfinite(value)])
+
+
+def unless_it_raises(run: Callable[[], T]) -> T | None:
+    """For a point that the user has not chosen, which may be outside the function's domain."""
+    try:
+        with original_errors():
+            found: T = jax.block_until_ready(run())
+    except (ArithmeticError, ValueError):
+        return None
+    return found
+
+
+def verdict(claim: str, *compared: Any) -> str:
+    """The report's line for a comparison that has found no difference."""
+    if any(np.isnan(widen(value)).any() for value in compared):
+        return f"inconclusive: whether {claim}, since some values are NaN; try other arguments"
+    return f"ok: {claim}"
 
 
 class Subject:
@@ -77,11 +99,45 @@ class Subject:
         """The same callback at another point."""
         other = copy.copy(self)
         other.values = list(self.values)
-        other.values[operand] = self.cast(
-            factor * widen(self.values[operand]), self.values[operand]
-        )
+        other.values[operand] = self.within_bounds(operand, factor * widen(self.values[operand]))
         other.results = other(*other.values)
         return other
+
+    def differences(self, argument: arguments.Argument) -> FiniteDifferenceRule | None:
+        return choose(self.origin, declared(self.origin, FiniteDifferenceRule)).get(argument.name)
+
+    def _bounds(self, operand: int) -> tuple[Wide, Wide] | None:
+        """Those of `def_finite_difference`, widened if the operand lies outside."""
+        x, ((argument, _),) = self.values[operand], self.origin.owners([operand])
+        rule = self.differences(argument)
+        bounds = for_argument(rule.bounds, argument) if rule else None
+        if not bounds or not jnp.issubdtype(x.dtype, jnp.floating):
+            return None
+        check_shapes(self.name, self.leaves[operand].name, x.shape, None, bounds)
+        lower, upper = map(widen, bounds.rounded_inwards(x.dtype))
+        return np.fmin(lower, widen(x)), np.fmax(upper, widen(x))
+
+    def room(self, operand: int) -> tuple[Wide, Wide]:
+        """How far each value can go down, and up."""
+        x, bounds = widen(self.values[operand]), self._bounds(operand)
+        if bounds is None:
+            return np.full(x.shape, np.inf), np.full(x.shape, np.inf)
+        x = np.nan_to_num(x)
+        return np.maximum(x - bounds[0], 0), np.maximum(bounds[1] - x, 0)
+
+    def within_bounds(self, operand: int, value: Wide) -> jax.Array:
+        bounds = self._bounds(operand)
+        return self.cast(np.clip(value, *bounds) if bounds else value, self.values[operand])
+
+    def changes(self, operand: int, offset: Wide) -> dict[int, Wide]:
+        """Those of the floating results when an operand moves; NaN if it leaves the domain."""
+        moved = self.within_bounds(operand, widen(self.values[operand]) + offset)
+        results = unless_it_raises(lambda: self.varying([operand])(moved))
+        with np.errstate(invalid="ignore", over="ignore"):
+            return {
+                i: (widen(results[i]) if results else np.nan) - widen(self.results[i])
+                for i in self.inexact_results
+            }
 
     def varying(self, indices: Sequence[int], base: Sequence[jax.Array] = ()) -> FlatFunction:
         """The function of some operands, with the others held at `base` or at their values."""

@@ -1,11 +1,13 @@
 """Second derivatives as differences of the first, and how reverse-mode differences are batched."""
 
+import itertools
 import threading
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from black_box import METHODS, chain, count, recorded
 
 from jaxcb import buffer_callback
 
@@ -97,3 +99,61 @@ def test_a_parallel_function_is_differenced_on_the_pool():
     )
     f.def_finite_difference()
     assert_close(run(jax.jit(jax.grad(f)), random((2,), float)), jnp.ones(2))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_hessian_however_near_zero(method):
+    def model(x, np=np):
+        return np.exp(x[0] + 2 * x[1]) + np.cos(x[0]) + np.sin(x[1]) * (1 + x[0] ** 3)
+
+    f, _ = recorded(model, signature="(n)->()", method=method)
+    sizes = [0, 1e-300, 1e-20, -1e-12, 1e-8, 1e-5, -1e-3, 0.02, 0.03, 1]
+    x = jnp.array([*itertools.product(sizes, sizes)])
+    found, expected = (jax.jit(jax.vmap(jax.hessian(g)))(x) for g in (f, lambda x: model(x, jnp)))
+    np.testing.assert_allclose(found, expected, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_second_derivative_that_grows_near_zero(method):
+    f, points = recorded(np.log, method=method, bounds=(0, 1))
+    x = jnp.logspace(-30, 0, 61)
+    np.testing.assert_allclose(jax.jit(jax.vmap(jax.jacfwd(jax.jacfwd(f))))(x), -1 / x**2, 1e-3)
+    assert 0 < np.min(np.real(points)) <= np.max(np.real(points)) <= 1
+
+
+@pytest.mark.parametrize(
+    ("method", "outer", "calls"),
+    [
+        ("central", jax.jacfwd, 1 + (2 * 5 + 1) * (2 * 3 + 1)),
+        ("forward", jax.jacrev, 1 + (5 + 1) * (2 * 3 + 1)),
+    ],
+)
+def test_a_hessian_with_bounds_and_sparsity(method, outer, calls):
+    x = random(12, float).clip(0.7, 1.2)
+    pattern = abs(np.subtract.outer(range(12), range(12))) <= 1
+    f, points = recorded(chain, method=method, sparsity=pattern, bounds=(0.7, 1.2), scale=1)
+    found, taken = count(points, jax.jit(outer(jax.grad(lambda x: f(x).sum()))), x)
+    assert_close(found, jax.jit(jax.hessian(lambda x: chain(x, jnp).sum()))(x), 1e-3)
+    assert 0.7 <= np.min(points) <= np.max(points) <= 1.2
+    assert taken <= calls
+
+
+def test_a_hessian_of_arguments_with_different_rules():
+    def model(x, y, np=np):
+        return np.exp(x * y) * y
+
+    f = buffer_callback(lambda x, y: model(x, y))
+    f.def_vjp(lambda p, ct: (ct * p.y * model(*p), None), wrt="x")
+    f.def_finite_difference(scale=1)
+    f.def_finite_difference(wrt="y", method="complex")
+    found, expected = (jax.hessian(g, (0, 1)) for g in (f, lambda x, y: model(x, y, jnp)))
+    assert_close(jax.jit(found)(0.5, 0.7), jax.jit(expected)(0.5, 0.7), 1e-7)
+
+
+def test_a_tiny_input_costs_only_its_own_calls_of_an_exact_rule():
+    f, calls = recorded(np.exp, vmap_method="parallel")[0], []
+    f.def_vjp(lambda p, ct: (calls.append(1), np.exp(p.x) * ct)[1])
+    x = random(20, float).at[3].set(1e-30)
+    found, taken = count(calls, jax.jit(jax.hessian(lambda x: f(x).sum())), x)
+    assert_close(found, jnp.diag(jnp.exp(x)), 1e-8)
+    assert taken <= 2 * 20 + 9
