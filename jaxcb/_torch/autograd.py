@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch.autograd import forward_ad
+from torch.autograd.graph import _engine_run_backward
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from jaxcb._base.errors import CallbackError
@@ -84,13 +85,15 @@ class Graph:
                 stack.enter_context(_watching_custom_functions(self.name, outputs))
             if sinks:
                 written = stack.enter_context(_sinking(outputs, self.inputs, sinks))
-            values = torch.autograd.grad(
-                outputs,
-                [self.inputs[index] for index in wanted],
-                [cotangents[index] for index in live],
-                retain_graph=True,
+            # This is `torch.autograd.grad` less its own checks, which the engine makes again.
+            values = _engine_run_backward(
+                tuple(outputs),
+                tuple([cotangents[index] for index in live]),
+                keep_graph=True,
                 create_graph=is_differentiable,
-                allow_unused=True,
+                inputs=tuple([self.inputs[index] for index in wanted]),
+                allow_unreachable=True,
+                accumulate_grad=False,
             )
         found = {i: value for i, value in zip(wanted, values, strict=True) if value is not None}
         if len(found) < len(wanted):

@@ -13,8 +13,8 @@ import jaxcb
 from jaxcb import CallbackError, torch_callback
 
 from support import VMAP_METHODS, Type, assert_close, eager_and_jit, raises_in_call, random, run
+from twins import parameters_of, to_jax, torch
 
-torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
 
 
@@ -22,14 +22,6 @@ nn, functional = torch.nn, torch.nn.functional
 def device(on_gpu):
     torch.manual_seed(0)
     return "cuda" if on_gpu else "cpu"
-
-
-def to_jax(tree):
-    return jax.tree.map(lambda t: jnp.array(t.detach().cpu().resolve_conj().numpy()), tree)
-
-
-def parameters_of(module):
-    return to_jax(dict(module.named_parameters()))
 
 
 class Cube(torch.autograd.Function):
