@@ -53,7 +53,7 @@ class PushForward:
             try:
                 method = make()
                 found = method(tangents)
-            except RuntimeError as error:
+            except Exception as error:  # One of the function's own is raised again below.
                 if isinstance(error, CallbackError) and not isinstance(error, MissingDerivative):
                     raise
             else:

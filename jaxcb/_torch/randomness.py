@@ -58,10 +58,12 @@ def seeded(name: str, key: Any) -> Iterator[None]:
 
 
 class _Draws(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
     operation: Any = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        before = states() if torch.Tag.nondeterministic_seeded in func.tags else None
+        may_draw = not hasattr(func, "tags") or torch.Tag.nondeterministic_seeded in func.tags
+        before = states() if may_draw else None
         result = func(*args, **(kwargs or {}))
         if before is not None and states() != before:
             self.operation = self.operation or func

@@ -19,10 +19,8 @@ from jaxcb._torch.modules import Swap
 
 _GRAD = torch.autograd.grad
 _READ_GRAD = torch.Tensor.grad.__get__
-_WATCHED = {
-    *(_GRAD, _READ_GRAD, torch.autograd.backward),
-    *(torch.Tensor.backward, torch.Tensor.register_hook),
-}
+_BACKWARD, _BACKWARD_METHOD = torch.autograd.backward, torch.Tensor.backward
+_HOOK = torch.Tensor.register_hook
 
 
 class Recording:
@@ -92,20 +90,24 @@ class InnerAutograd(TorchFunctionMode):  # type: ignore[misc]
         self._roots: list[Any] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _WATCHED:
+        # `torch.compile` traces this method, and can follow only the plainest comparisons.
+        if (
+            func is _GRAD
+            or func is _BACKWARD
+            or func is _BACKWARD_METHOD
+            or func is _HOOK
+            or (self._roots and func == _READ_GRAD)
+        ):
             return self._watched(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
     def _watched(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func is torch.Tensor.register_hook:
+        if func is _HOOK:
             self._recording.has_hooks = True
             return func(*args, **kwargs)
         if func == _READ_GRAD:
-            gradient = func(*args)
-            if gradient is None or not self._roots:
-                return gradient
             self._note(args)
-            return self._marked(gradient, self._roots)
+            return self._marked(func(*args), self._roots)
         # The code's own pass must not free the graph that is being recorded.
         found = func(*args, **kwargs | {"retain_graph": True})
         sources = _tensors((args[0], kwargs.get("grad_outputs"), kwargs.get("gradient")))

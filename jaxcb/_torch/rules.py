@@ -38,7 +38,7 @@ class Run:
             )
         if self.batch:
             # Each element needs a cotangent of its own, also in an argument that is not mapped.
-            self.tensors = [_spread(x, self.batch) for x in self.tensors]
+            self.tensors[:] = [_spread(x, self.batch) for x in self.tensors]
         self._structure: Any = None
         self._graph: Graph | None = None
         self._push_forward: tuple[list[int], PushForward] | None = None

@@ -61,10 +61,19 @@ class Surroundings:
             if type(cache) is state.LRU_CACHE:
                 cache.cache_clear()
         changes = self._snapshot.changes()
-        # A log that has only grown is the user's; the flag of a setup stays with that setup.
-        if derived or not (has_setup or all(type(change.holder) is list for change in changes)):
+        # Otherwise it is a log, or a flag for something that must not be done twice.
+        is_trace = watch.has_undone or any(map(_is_in_model, changes))
+        if derived or (is_trace and not has_setup):
             for change in changes:
                 change.revert()
+
+
+def _is_in_model(change: Change) -> bool:
+    """Whether it is in a class or a module, or adds a tensor."""
+    if isinstance(change.holder, type) or "_parameters" in change.before:
+        return True
+    found = state.reachable([values for _, values in change.new_values()], modules=False)
+    return any(issubclass(type(value), torch.Tensor) for value in found)
 
 
 def _cached_values(cache: Any) -> list[Any]:
@@ -167,7 +176,7 @@ def keep_setup(
     # The setup is then made anew in each call, which costs only time.
     with contextlib.suppress(Exception):
         given = {path: alias(tensor) for path, tensor in params.items()}
-        trial = ModuleTrial(model, watch, all_weights(model, watch, given, alias), call, marks)
+        trial = ModuleTrial(model, watch, all_weights(model, watch, given, torch.clone), call, marks)
         with watch.running():
             first = trial.run()
             passing = trial.passing_places(first)

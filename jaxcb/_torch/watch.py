@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -15,7 +16,17 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 #: The schema of batch normalisation does not say that it writes these.
 _STATISTICS = ("running_mean", "running_var")
+_READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _EXPORTS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+#: These report it as an error when code asks a fake tensor for its value.
+_LOGGERS = [
+    logging.getLogger(f"torch.{name}")
+    for name in ("_subclasses.fake_tensor", "fx.experimental.symbolic_shapes", "fx.experimental.recording")
+]
+
+
+def _drop(record: logging.LogRecord) -> bool:
+    return False
 
 
 class StaleWeight(ValueError):
@@ -51,6 +62,8 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
     from nothing is real, and does no harm in a cache.
     """
 
+    supports_higher_order_operators = True
+
     def __init__(self, name: str, fake_mode: Any = None) -> None:
         super().__init__()
         self._name, self.fake_mode = name, fake_mode
@@ -59,6 +72,8 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         self.operations: list[Any] = []
         #: Whether Python has seen the value of a derived tensor.
         self.has_read = False
+        #: Whether it has changed a tensor that existed before.
+        self.has_undone = False
         self._forbidden: dict[int, str] = {}
         self._undo: dict[int, Callable[[], Any]] = {}
 
@@ -86,6 +101,9 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
             stack.callback(self._undo_writes)
             if self.fake_mode is None:
                 stack.enter_context(_Exports(self))
+            for logger in _LOGGERS:
+                logger.addFilter(_drop)
+                stack.callback(logger.removeFilter, _drop)
             stack.enter_context(self)
             yield
 
@@ -101,14 +119,16 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         tensors = _tensors(leaves)
         derived = [tensor for tensor in tensors if tensor in self.derived]
         self._check_weights([tensor for tensor in tensors if tensor not in self.derived])
-        targets = _targets(func, args, kwargs)
+        # One of a higher order, such as `torch.cond`, is pure.
+        is_plain = isinstance(func, torch._ops.OpOverload)
+        targets = _targets(func, args, kwargs) if is_plain else []
         self.written.update(targets)
         self._save(targets, [leaf for leaf in leaves if isinstance(leaf, torch.Generator)])
 
         if derived or any(isinstance(leaf, SYMBOLS) for leaf in leaves):
             if func is not torch.ops.aten.detach.default:  # Autograd adds these as it likes.
                 self.operations.append((func, *(str(tensor.shape) for tensor in derived)))
-            self.has_read |= torch.Tag.data_dependent_output in func.tags
+            self.has_read |= not is_plain or not _READING.isdisjoint(func.tags)
             with self.fake_mode or contextlib.nullcontext():
                 result = func(*args, **kwargs)
             self.derived.update([*targets, *_tensors(result)])
@@ -122,7 +142,7 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
     def _save(self, targets: Iterable[Any], generators: Iterable[Any]) -> None:
         for target in targets:
             if target not in self._new and id(target) not in self._undo:
-                copy = target.clone()
+                copy, self.has_undone = target.clone(), True
                 self._undo[id(target)] = lambda x=target, copy=copy: x.data.copy_(copy)  # type: ignore[misc]
         for generator in generators:
             state = generator.get_state()

@@ -75,10 +75,12 @@ CUTS = {
     "no graph in a part": lambda net, x: x + net(x) + forces(net, x, create_graph=False),
     "detached": lambda net, x: forces(net, x).detach(),
     "backward": by_backward,
+    "compiled": torch.compile(lambda net, x: x + forces(net, x, False), backend="eager"),
     "functional": lambda net, x: jacobian(net, x)[0],
 }
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:torch._dynamo", "ignore:The .grad attribute")
 @pytest.mark.parametrize("kind", CUTS)
 @pytest.mark.parametrize("argument", [0, 1])
 @pytest.mark.parametrize("mode", [jax.jacrev, jax.jacfwd])

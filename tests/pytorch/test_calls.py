@@ -57,7 +57,7 @@ def test_python_values_under_transformations(method):
 def test_python_values_in_check_and_in_a_pickle():
     f = pickle.loads(pickle.dumps(torch_callback(reduced)))
     assert "ok: def_vjp in x agrees" in repr(jaxcb.check(f, X, "sum", 1))
-    assert_close([f(X, "sum", flag=flag) for flag in (1, True)], [X.sum(), 2 * X.sum()])
+    assert_close([f(X, "sum", 0, flag) for flag in (1, True)], [X.sum(), 2 * X.sum()])
 
 
 @pytest.mark.parametrize("types", [None, "x"])
