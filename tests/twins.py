@@ -10,6 +10,8 @@ import pytest
 from support import assert_close
 
 torch = pytest.importorskip("torch")
+# The tests run side by side, on tiny tensors.
+torch.set_num_threads(1)
 
 X = np.float32([0.4, 1.3, 2.1])
 

@@ -175,7 +175,7 @@ def _by_dual_numbers(
         found = {index: value.detach() for index, value in found.items() if value is not None}
         if pairing is not None:
             pairing.check(tangents, found)
-    except RuntimeError as error:
+    except Exception as error:  # The function has run without tangents.
         if isinstance(error, CallbackError) and not isinstance(error, MissingDerivative):
             raise
         reason = getattr(error, "reason", str(error).split("\n")[0])

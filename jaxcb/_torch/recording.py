@@ -101,6 +101,7 @@ class InnerAutograd(TorchFunctionMode):  # type: ignore[misc]
             return self._watched(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
+    @torch._disable_dynamo  # type: ignore[untyped-decorator]
     def _watched(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is _HOOK:
             self._recording.has_hooks = True

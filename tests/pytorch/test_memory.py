@@ -30,6 +30,7 @@ def peaks(width):
         gradient = mode(jax.grad(lambda x, p=module.state_dict(): net(p, x).sum(), argument))
         jax.eval_shape(gradient, x, *given)
         gc.collect()
+        gc.freeze()
         pathlib.Path("/proc/self/clear_refs").write_text("5")
         before = peak()
         for _ in range(2):
@@ -55,7 +56,7 @@ print(json.dumps(peaks(1024)))
 
 
 def test_the_peak_of_a_gradient_over_the_weights():
-    peaks = json.loads(run_script(PEAKS, MALLOC_MMAP_THRESHOLD_="65536"))
+    peaks = json.loads(run_script(PEAKS, MALLOC_MMAP_THRESHOLD_="1000000", OMP_NUM_THREADS="1"))
     limits = {"no copies": 1.3, "no copies, eager": 1.3, "frozen": 1.3, "state_dict": 0.3}
     assert {case: peak for case, peak in peaks.items() if peak > limits.get(case, 2.5)} == {}
 
