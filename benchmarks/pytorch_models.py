@@ -46,7 +46,13 @@ def _in_pytorch(model: Any, tokens: Any, *, is_frozen: bool = False) -> Callable
 
 
 def _in_jax(
-    model: Any, params: Any, tokens: Any, options: Any, *, is_eager: bool = False, is_frozen: bool = False
+    model: Any,
+    params: Any,
+    tokens: Any,
+    options: Any,
+    *,
+    is_eager: bool = False,
+    is_frozen: bool = False,
 ) -> Callable[[], Any]:
     net = jaxcb.torch_callback(model, **options)
     wanted = {CHECKED: params[CHECKED]} if is_frozen else params

@@ -85,7 +85,7 @@ def _less_own_weights(model: modules.Model, params: Mapping[str, Any]) -> dict[s
     }
 
 
-def _as_array(owner: str, name: str, tensor: Any) -> np.ndarray[Any, Any]:
+def _as_array(owner: str, name: str, tensor: Any) -> Any:
     """A copy, since JAX may read it after the caller has changed the tensor."""
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_meta:
         raise TypeError(
@@ -102,4 +102,5 @@ def _as_array(owner: str, name: str, tensor: Any) -> np.ndarray[Any, Any]:
             f"{owner}: {name} has the value {value}, which {narrow} cannot hold. Turn "
             "jax_enable_x64 on."
         )
-    return array.reshape(tensor.shape)
+    with jax.ensure_compile_time_eval():  # On the CPU, this takes over the copy.
+        return jax.device_put(array.reshape(tensor.shape))

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -29,8 +28,8 @@ class Run:
     def __init__(self, function: TorchFunction, args: Any, kwargs: Any) -> None:
         self._function, self.arguments = function, Arguments(function.forms, args, kwargs)
         method = function.forms.declaration.callee.vmap_method
-        self._is_vectorised = method not in LOOPED_METHODS
-        self.batch, self.tensors = self._current_batch(), self.arguments.leaves
+        self.batch = () if method in LOOPED_METHODS else context().batch_shape
+        self.tensors = self.arguments.leaves
         if self.batch and kwargs.get("rng_key") is not None:
             raise CallbackError(
                 f"{function.name}: rng_key seeds one element, but vmap_method={method!r} runs a "
@@ -106,13 +105,9 @@ class Run:
     def pull_back(self, cotangents: Tensors, out: Tensors) -> None:
         name, wanted = self._function.name, list(out)
         graph = self._graph or Graph(name, self, self._detached(), wanted)
-
-        def adjoint(given: Tensors, buffers: Tensors) -> Tensors:
-            sinks = {index: x for index, x in buffers.items() if x.nbytes >= _LEAST_SINK}
-            return graph.adjoint(given, wanted, sinks=sinks)
-
+        sinks = {index: buffer for index, buffer in out.items() if buffer.nbytes >= _LEAST_SINK}
         try:
-            self._apply(adjoint, cotangents, out)
+            _write(graph.adjoint(self._whole(cotangents), wanted, sinks=sinks), out)
         except RuntimeError as error:
             if isinstance(error, CallbackError) or not autograd.is_about_missing_derivative(error):
                 raise
@@ -128,29 +123,16 @@ class Run:
                 self._function.name, function, self._detached(), moved, self._graph
             )
             known = self._push_forward = moved, linear
-        self._apply(lambda given, _: known[1](given), tangents, out)
+        _write(known[1](self._whole(tangents)), out)
 
-    def _apply(self, linear: Callable[..., Tensors], given: Tensors, out: Tensors) -> None:
-        batch = self._current_batch()
-        if not batch:
-            _write(linear(given, out), out)
-            return
-        # A rule's batch is the function's, after any axes of its own, such as those of jacrev.
-        shape = (math.prod(batch) // max(math.prod(self.batch), 1), *self.batch)
-        given = {
-            index: _spread(value, batch).reshape(shape + value.shape[len(batch) :])
-            for index, value in given.items()
-        }
-        out = {index: value.view(shape + value.shape[len(batch) :]) for index, value in out.items()}
-        for row in range(shape[0]):
-            buffers = {index: value[row] for index, value in out.items()}
-            _write(linear({i: x[row].contiguous() for i, x in given.items()}, buffers), buffers)
+    def _whole(self, linear: Tensors) -> Tensors:
+        """A tangent or cotangent has size 1 along the axes that it is not mapped over."""
+        return (
+            {index: _spread(x, self.batch) for index, x in linear.items()} if self.batch else linear
+        )
 
     def _detached(self) -> list[Any]:
         return [x.detach() if isinstance(x, torch.Tensor) else x for x in self.tensors]
-
-    def _current_batch(self) -> tuple[int, ...]:
-        return context().batch_shape if self._is_vectorised else ()
 
 
 def _spread(tensor: Any, batch: tuple[int, ...]) -> Any:

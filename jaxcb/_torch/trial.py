@@ -176,7 +176,9 @@ def keep_setup(
     # The setup is then made anew in each call, which costs only time.
     with contextlib.suppress(Exception):
         given = {path: alias(tensor) for path, tensor in params.items()}
-        trial = ModuleTrial(model, watch, all_weights(model, watch, given, torch.clone), call, marks)
+        trial = ModuleTrial(
+            model, watch, all_weights(model, watch, given, torch.clone), call, marks
+        )
         with watch.running():
             first = trial.run()
             passing = trial.passing_places(first)

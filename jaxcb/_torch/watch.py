@@ -21,7 +21,11 @@ _EXPORTS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
 #: These report it as an error when code asks a fake tensor for its value.
 _LOGGERS = [
     logging.getLogger(f"torch.{name}")
-    for name in ("_subclasses.fake_tensor", "fx.experimental.symbolic_shapes", "fx.experimental.recording")
+    for name in (
+        "_subclasses.fake_tensor",
+        "fx.experimental.symbolic_shapes",
+        "fx.experimental.recording",
+    )
 ]
 
 

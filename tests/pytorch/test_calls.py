@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from twins import X, parameters_of, to_jax, torch, twin_of
 
 import jaxcb
 from jaxcb import torch_callback
 
 from support import VMAP_METHODS, Type, assert_close, eager_and_jit, raises_in_call, run
-from twins import X, parameters_of, to_jax, torch, twin_of
 
 pytestmark = pytest.mark.cpu_only
 nn = torch.nn
@@ -91,7 +91,7 @@ def test_a_tensor_serves_as_an_array(dtype, shape):
 
 
 def test_tensors_that_jax_cannot_hold():
-    with pytest.raises(ValueError, match="neg: .* has the value 4294967296.* jax_enable_x64"):
+    with pytest.raises(ValueError, match=r"neg: .* has the value 4294967296.* jax_enable_x64"):
         torch_callback(torch.neg)(torch.tensor([2**32]))
     with pytest.raises(TypeError, match=r"x\[0\] is a sparse"):
         torch_callback(lambda x: x)([torch.eye(2).to_sparse()])
@@ -191,7 +191,7 @@ def test_the_parts_of_a_result():
     assert_close(found.total, X.sum())
     inner = {"n": np.int32(3), "size": np.int32([3]), "text": None, "queue": [X]}
     assert_close(found.cache, [inner, None, np.ones(2, "f4")])
-    with pytest.raises(TypeError, match="returned a Normal, .* Return the tensors"):
+    with pytest.raises(TypeError, match=r"returned a Normal, .* Return the tensors"):
         torch_callback(lambda x: torch.distributions.Normal(x, x))(X)
 
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from twins import assert_like_a_first_call, parameters_of, torch
 
 from jaxcb import torch_callback
 
 from support import assert_close, random, run, run_script
-from twins import assert_like_a_first_call, parameters_of, torch
 
 pytestmark = pytest.mark.cpu_only
 nn = torch.nn
