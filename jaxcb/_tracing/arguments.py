@@ -191,7 +191,8 @@ def _as_array(owner: str, argument: str, name: str, given: Any) -> jax.Array:
     if dtypes.is_key(value):
         return jax.random.key_data(value)
     check_dtype(owner, name, dtype)
-    return jnp.asarray(value)
+    # In a gradient outside jit, converting a tracer would copy its values.
+    return value if isinstance(value, jax.Array) else jnp.asarray(value)
 
 
 def _refuse_tracers(declaration: Declaration, name: str, value: Any) -> None:
