@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar, overload
 
 from jaxcb._autodiff.differences.rule import FiniteDifferenceRule
 from jaxcb._autodiff.forward import ForwardRule
+from jaxcb._autodiff.jacobian_operator import OperatorRule
 from jaxcb._autodiff.jax_jvp import JaxJvpRule
 from jaxcb._autodiff.jvp_vjp import JvpRule, VjpRule
 from jaxcb._autodiff.linear import TransposeRule
@@ -152,10 +153,16 @@ class Transformable(Portable):
         return self._define(ForwardRule, rule, None, copy_inputs=copy_inputs)
 
     @overload
-    def def_value_and_jacobian(self, rule: F, *, wrt: Selection | None = ...) -> F: ...
+    def def_value_and_jacobian(
+        self, rule: F, *, wrt: Selection | None = ..., operator: bool = ...
+    ) -> F: ...
     @overload
-    def def_value_and_jacobian(self, *, wrt: Selection | None = ...) -> Callable[[F], F]: ...
-    def def_value_and_jacobian(self, rule: Any = None, *, wrt: Selection | None = None) -> Any:
+    def def_value_and_jacobian(
+        self, *, wrt: Selection | None = ..., operator: bool = ...
+    ) -> Callable[[F], F]: ...
+    def def_value_and_jacobian(
+        self, rule: Any = None, *, wrt: Selection | None = None, operator: bool = False
+    ) -> Any:
         """Declares code that gives the result and its whole Jacobian, and so both modes, at once.
 
         Args:
@@ -163,7 +170,12 @@ class Transformable(Portable):
                 differentiated. It returns `(result, jacobian)`, where the second is what
                 `jax.jacfwd` would give for one batch element. A complex one is holomorphic.
             wrt: The argument; by default, the first traced one. A tuple gives a tuple.
+            operator: The Jacobian is any object with `@` and `.T`, such as a SciPy sparse matrix or
+                a `LinearOperator`, of shape (size of the result, size of the argument). It is never
+                made dense, and may keep the rule's inputs, which are private copies.
         """
+        if operator:
+            return self._define(OperatorRule, rule, wrt, operator=True)
         return self._define(ValueAndJacobianRule, rule, wrt)
 
     @overload

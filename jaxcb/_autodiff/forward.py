@@ -9,7 +9,7 @@ from typing import Self
 
 import jax
 
-from jaxcb._autodiff.rule import CodeRule, ForwardPass, Rule
+from jaxcb._autodiff.rule import CodeRule, ForwardPass, Point, Rule
 from jaxcb._autodiff.values import conform
 from jaxcb._model.operation import Call, Port
 from jaxcb._model.parameters import Label
@@ -117,3 +117,14 @@ class Forward(ForwardPass):
             return primitive.bind(own, operands, batch_rank)
         deferred = conform({0: calls.deferred_ticket(own, batch_rank)}, operands, batch_rank)
         return [*primitive.bind(self.call, operands, batch_rank), deferred[0]]
+
+
+def residual_at(point: Point, rule: Rule) -> tuple[Call, jax.Array] | None:
+    """The call that makes a rule's residual and the ticket for it, if the rule takes one."""
+    own, made = point.passes.get(rule), point.forward_pass
+    if not (isinstance(own, Forward) and isinstance(made, Forward)):
+        return None
+    forward, ticket = own.rule.call_for(point.call), point.outputs(made)[-1]
+    if own.rule is not made.rule:
+        ticket = calls.exchanged_ticket(ticket, made.rule.call_for(point.call), forward)
+    return forward, ticket

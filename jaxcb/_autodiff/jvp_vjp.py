@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from inspect import Parameter
 from typing import ClassVar, Self
 
-from jaxcb._autodiff.forward import Forward, declared_beside
+from jaxcb._autodiff.forward import Forward, declared_beside, residual_at
 from jaxcb._autodiff.rule import CodeRule, DeferredRule, Point
 from jaxcb._autodiff.rule_builder import RuleBuilder
 from jaxcb._autodiff.values import Values
@@ -55,14 +55,11 @@ class _OneModeRule(CodeRule, DeferredRule):
 
     def _run(self, builder: RuleBuilder, point: Point, positional: list[Node], out: Node) -> Values:
         keywords = builder.keywords(point)
-        own, made = point.passes.get(self), point.forward_pass
-        if not (isinstance(own, Forward) and isinstance(made, Forward)):
+        residual = residual_at(point, self)
+        if residual is None:
             return builder.run(positional, keywords, out)
         keywords["residual"] = Static(calls.Residual)
-        forward, saved = own.rule.call_for(point.call), point.outputs(made)[-1]
-        if own.rule is not made.rule:
-            saved = calls.exchanged_ticket(saved, made.rule.call_for(point.call), forward)
-        return builder.run_with_residual(positional, keywords, out, point, forward, saved)
+        return builder.run_with_residual(positional, keywords, out, point, *residual)
 
 
 class JvpRule(_OneModeRule):

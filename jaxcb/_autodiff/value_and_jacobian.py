@@ -17,7 +17,7 @@ from jaxcb._autodiff.values import Values, add_up, inexact
 from jaxcb._base import dtypes
 from jaxcb._model import nodes
 from jaxcb._model.nodes import NONE, Group, Node, Operand, Output
-from jaxcb._model.operation import Port
+from jaxcb._model.operation import Call, Port
 from jaxcb._primitive import primitive
 from jaxcb._primitive.batching import map_elements
 from jaxcb._tracing.arguments import Argument
@@ -25,7 +25,9 @@ from jaxcb._tracing.declaration import Declaration
 from jaxcb._tracing.origin import Origin, TracedCall
 
 
-class ValueAndJacobianRule(CodeRule, DirectRule):
+class JacobianCodeRule(CodeRule):
+    """Code that returns the result and its Jacobian, in whatever form."""
+
     kind = "value_and_jacobian"
     rank = 2
 
@@ -41,6 +43,8 @@ class ValueAndJacobianRule(CodeRule, DirectRule):
     def covered(self, origin: Origin) -> list[Argument]:
         return self._named_or_first(origin)
 
+
+class ValueAndJacobianRule(JacobianCodeRule, DirectRule):
     def forward_pass(self, call: TracedCall) -> ValueAndJacobian:
         return ValueAndJacobian(call, self)
 
@@ -80,16 +84,11 @@ class ValueAndJacobian(ForwardPass):
 
     @functools.cached_property
     def results(self) -> tuple[Port, ...]:
-        values = (dataclasses.replace(port, donor=None) for port in self.call.results)
-        return (*values, *(self._port(*block) for block in self.blocks))
+        return (*returning(self.call).results, *(self._port(*block) for block in self.blocks))
 
     def _port(self, result: int, operand: int) -> Port:
         of, by = self.call.results[result], self.call.operands[operand]
-        if dtypes.is_complex(by.dtype) and not dtypes.is_complex(of.dtype):
-            raise TypeError(
-                f"{self}: {of.name} is real and {by.name} is complex, so there is no holomorphic "
-                "Jacobian. Use def_jvp and def_vjp, or pass the real and imaginary parts apart."
-            )
+        check_holomorphic(self.call, result, operand)
         return Port(f"the Jacobian of {of.name} in {by.name}", of.shape + by.shape, of.dtype)
 
     def expand(self, operands: Sequence[jax.Array], batch_rank: int) -> Sequence[jax.Array]:
@@ -106,19 +105,10 @@ class ValueAndJacobian(ForwardPass):
                 return NONE
             return Group(parts, tuple(a.name for a in covered)) if self.rule.is_joint else parts[0]
 
-        def read_only(node: Node) -> Node:
-            if isinstance(node, Output):
-                return Operand(call.results[node.index].donor or 0)
-            if isinstance(node, nodes.Tree | Group):
-                return dataclasses.replace(node, children=tuple(map(read_only, node.children)))
-            return node
-
         own = dataclasses.replace(
-            call.without_origin(),
+            returning(call),
             callee=dataclasses.replace(call.callee, name=str(self)),
             results=self.results,
-            positional=tuple(map(read_only, call.positional)),
-            keywords=tuple((name, read_only(node)) for name, node in call.keywords),
             out=Group((origin.returned, nodes.substitute(origin.returned, row))),
         )
         return primitive.bind(own.run_by(self.rule.code), operands, batch_rank)
@@ -133,4 +123,33 @@ class ValueAndJacobian(ForwardPass):
             first=[operand for _, operand in self.blocks],
             second=list(tangents),
             live=range(count, count + len(self.blocks)),
+        )
+
+
+def returning(call: TracedCall) -> Call:
+    """The call for code that returns every result, and updates no argument in place."""
+
+    def read_only(node: Node) -> Node:
+        if isinstance(node, Output):
+            return Operand(call.results[node.index].donor or 0)
+        if isinstance(node, nodes.Tree | Group):
+            return dataclasses.replace(node, children=tuple(map(read_only, node.children)))
+        return node
+
+    return dataclasses.replace(
+        call.without_origin(),
+        results=tuple(dataclasses.replace(port, donor=None) for port in call.results),
+        positional=tuple(map(read_only, call.positional)),
+        keywords=tuple((name, read_only(node)) for name, node in call.keywords),
+        out=call.origin.returned,
+    )
+
+
+def check_holomorphic(call: TracedCall, result: int, operand: int) -> None:
+    of, by = call.results[result], call.operands[operand]
+    if dtypes.is_complex(by.dtype) and not dtypes.is_complex(of.dtype):
+        raise TypeError(
+            f"{call}.def_value_and_jacobian: {of.name} is real and {by.name} is complex, so there "
+            "is no holomorphic Jacobian. Use def_jvp and def_vjp, or pass the real and imaginary "
+            "parts apart."
         )

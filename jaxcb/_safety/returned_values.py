@@ -53,6 +53,8 @@ class ReturnedValues:
         self._is_loose = call.callee.returns_loosely
         self._name = str(call)
         self._or_declare = "" if ".def_" in self._name else ", or change result_shape_dtypes"
+        if self._name.endswith(".def_value_and_jacobian"):
+            self._or_declare = ", or for a sparse matrix or a LinearOperator give operator=True"
         self._out = call.out or nodes.NONE
         self._declared = call.results
         self._seen = call.at_compute_precision().results

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 
 from jaxcb._autodiff.forward import ForwardRule, declared_beside
+from jaxcb._autodiff.jacobian_operator import OperatorRule
 from jaxcb._autodiff.jvp_vjp import JvpRule, VjpRule
 from jaxcb._autodiff.rule import CodeRule, declared
-from jaxcb._autodiff.value_and_jacobian import ValueAndJacobianRule
+from jaxcb._autodiff.value_and_jacobian import JacobianCodeRule
 from jaxcb.checking.consistency import agree
 from jaxcb.checking.subject import Subject, verdict, widen
 
@@ -26,7 +27,7 @@ def check_forward_passes(subject: Subject) -> Iterator[str]:
     }
     if declared(origin, ForwardRule) and not readers:
         yield "warning: def_fwd never runs, since no rule has a parameter `residual`"
-    for rule in (*declared(origin, ValueAndJacobianRule), *readers):
+    for rule in (*declared(origin, JacobianCodeRule), *readers):
         covered = [index for a in rule.covered(origin) if a.is_traced for index in a.operands]
         operands = subject.inexact(covered)
         if not operands or not subject.inexact_results:
@@ -40,7 +41,7 @@ def check_forward_passes(subject: Subject) -> Iterator[str]:
                 "compute the same, with the same settings."
             )
         yield verdict(f"def_{kind} gives the function's result", *results)
-        if rule in readers:
+        if rule in readers or isinstance(rule, OperatorRule):
             yield _check_residual(alone, rule, operands, apply)
 
 
@@ -68,9 +69,13 @@ def _check_residual(
     ]
     _linearize(subject, rule, operands, elsewhere)
     if not agree(subject, apply(), first):
+        is_operator = isinstance(rule, OperatorRule)
+        maker = (
+            f"def_{rule.kind} returns an operator" if is_operator else "def_fwd returns a residual"
+        )
         raise AssertionError(
-            f"{subject.name}.def_fwd returns a residual that a later call changes. Make a new "
-            "object in each call, or return a copy of the state."
+            f"{subject.name}.{maker} that a later call changes. Make a new object in each call, "
+            "or return a copy of the state."
         )
     return verdict(f"the residual serves def_{rule.kind} twice, and after a later call", *first)
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxcb._autodiff.differences.options import for_argument
 from jaxcb._autodiff.differences.rule import FiniteDifferenceRule
+from jaxcb._autodiff.jacobian_operator import OperatorRule
 from jaxcb._autodiff.jax_jvp import JaxJvpRule
 from jaxcb._autodiff.linear import TransposeRule
 from jaxcb._autodiff.rule import CodeRule, DirectRule, Rule, choose, declared
@@ -206,7 +207,12 @@ class _Derivative:
         if fits(found):
             return self._passed(rule, result, reference, source)
         is_complex = dtypes.is_complex(self._x.dtype) or np.iscomplexobj(reference.value)
-        if is_complex and fits(totals(pulled_back(jnp.conj))):
+        if isinstance(rule, OperatorRule):
+            cause = (
+                "The operator's .T is not its transpose. A LinearOperator's rmatvec has to be the "
+                "Hermitian adjoint of its matvec."
+            )
+        elif is_complex and fits(totals(pulled_back(jnp.conj))):
             cause = (
                 "It has a conjugate too many: the rule is the plain transpose. Remove adjoint=True."
                 if isinstance(rule, CodeRule) and rule.adjoint
