@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from jaxcb._autodiff import failed_members
 from jaxcb._autodiff.differences.record import ValueRecord
 from jaxcb._autodiff.differences.saving import with_saved_differences
 from jaxcb._autodiff.jacobian import Jacobian
@@ -70,11 +71,17 @@ def _call_jvp(
         *(own for own in (jacobian.records if jacobian else ()) if isinstance(own, ValueRecord)),
     ]
     point = Point(call, operands, batch_rank, next(filter(None, forward_passes), None))
+    flag = None
+    if call.callee.nan_on:
+        tangents, flag = failed_members.flagged(call, tangents, operands, batch_rank)
     parts = [running.extra_tangents(point, tangents)] if running else []
     parts += [rule.tangents(point, {i: tangents[i] for i in own}) for rule, own in direct]
     if jacobian is not None:
         parts.append(jacobian.apply(point, [tangents[index] for index in deferred]))
-    return list(point.results if operation is call else point.outputs(operation)), add_up(parts)
+    changes = add_up(parts)
+    if flag is not None:
+        changes = failed_members.cleared(call, changes, flag, batch_rank)
+    return list(point.results if operation is call else point.outputs(operation)), changes
 
 
 def _transpose(

@@ -8,7 +8,7 @@ import pytest
 import jaxcb
 from jaxcb import buffer_callback
 
-from support import Type, raises_in_call, run
+from support import Type, assert_close, eager_and_jit, raises_in_call, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* gave NaN")
 NAN = np.nan
@@ -117,3 +117,64 @@ def test_nuts_samples_through_a_solver_that_sometimes_raises():
 def test_an_instance_is_refused():
     with pytest.raises(TypeError, match=r"root: got nan_on=KeyError\(\)\. Give an exception type"):
         buffer_callback(root, nan_on=KeyError())
+
+
+def scaled_root(rate, x):
+    return rate * rate * root(x)
+
+
+def declare_rule(f, rule):
+    def slopes(rate, x):
+        return 2 * rate * root(x), rate * rate / 2 / root(x)
+
+    if rule == "vjp":
+        f.def_vjp(lambda primals, cotangent: [s * cotangent for s in slopes(*primals)])
+    elif rule == "residual":
+        f.def_fwd(lambda rate, x: (scaled_root(rate, x), slopes(rate, x)))
+        f.def_vjp(lambda primals, cotangent, residual: [s * cotangent for s in residual])
+    elif rule == "jacobian":
+        f.def_value_and_jacobian(
+            lambda rate, x: (scaled_root(rate, x), slopes(rate, x)), wrt=("rate", "x")
+        )
+    elif rule == "jax_jvp":
+        f.def_jax_jvp(lambda p, t, result: result * (2 * t.rate / p.rate + t.x / p.x / 2))
+    else:
+        f.def_finite_difference(scale=1)
+
+
+def masked_loss(f, masks=True):
+    def loss(rate, x):
+        found = jax.vmap(f, (None, 0))(rate, x)
+        return jnp.sum(jnp.where(masks & (x < 0), 0, found) ** 2)
+
+    return loss
+
+
+@eager_and_jit
+@pytest.mark.parametrize("rule", ["vjp", "residual", "jacobian", "jax_jvp", "differences"])
+def test_masking_a_failed_member_masks_its_gradient(rule, mode):
+    f, x = buffer_callback(scaled_root, nan_on=ArithmeticError), jnp.array([4.0, -1, 1])
+    declare_rule(f, rule)
+    found = mode(jax.grad(masked_loss(f), (0, 1)))(2.0, x)
+    assert_close(found, (jnp.float32(160), jnp.array([16.0, 0, 16])), 1e-3)
+    shared, own = mode(jax.grad(masked_loss(f, masks=False), (0, 1)))(2.0, x)
+    assert np.isnan(shared)
+    np.testing.assert_allclose(own, [16, NAN, 16], 1e-3)
+
+
+def test_masking_with_a_transpose():
+    f = buffer_callback(lambda rate, x: rate * root(x), nan_on=ArithmeticError)
+    f.def_transpose(lambda cotangent, x: cotangent * root(x), wrt="rate")
+    assert jax.grad(masked_loss(f))(2.0, jnp.array([4.0, -1, 1])) == 20
+
+
+def test_masking_leaves_second_derivatives_and_transposes_right():
+    f, x = buffer_callback(scaled_root, nan_on=ArithmeticError), jnp.array([4.0, -1, 1])
+    declare_rule(f, "jax_jvp")
+    assert_close(jax.hessian(masked_loss(f))(2.0, x), jnp.float32(240))
+    # At this minimum the cotangent is zero, and its derivative is not.
+    for outer in (jax.jacfwd, jax.jacrev):
+        assert outer(jax.grad(lambda rate: (f(rate, 4.0) - 8) ** 2))(2.0) == 128
+    pullback = jax.vjp(lambda rate: f(rate, 4.0), 2.0)[1]
+    assert jax.linear_transpose(pullback, 1.0)((1.0,)) == (8,)
+    assert jax.jacfwd(pullback)(0.0) == (8,)
