@@ -37,6 +37,8 @@ class BufferCallback(Transformable, Generic[Wrapped]):
     `def_*` method works bare or with options, as a decorator or a call, and returns the rule.
     """
 
+    __slots__ = ("_as_method", "_declaration", "_eager", "_rules")
+
     __wrapped__: Wrapped
 
     def __init__(self, declaration: Declaration, wrapped: Wrapped) -> None:
@@ -71,7 +73,7 @@ class BufferCallback(Transformable, Generic[Wrapped]):
         if first not in self._declaration.static:
             if self._as_method is None:
                 method = object.__new__(type(self))
-                vars(method).update(vars(self))
+                method._adopt(self)
                 static = (first, *self._declaration.static)
                 method._declare(
                     dataclasses.replace(self._declaration, static=static, receiver=str(first))
@@ -148,9 +150,11 @@ def buffer_callback(
         calls_jax (bool): The function may run JAX code, on the CPU. Its inputs are copies.
         sharding (jax.sharding.Sharding): The one device that makes the call in a sharded program.
         executor (concurrent.futures.Executor): Makes the calls of the function and its rules, so
-            that the elements of a batch overlap. The function gets NumPy arrays.
+            that the elements of a batch overlap. The function gets NumPy arrays. It may also be a
+            function that makes an executor, which is called again whenever that has broken.
         nan_on (type | tuple): A call that raises one of these exceptions gives NaN in its floating
-            results and zero in the others, and the batch goes on.
+            results and zero in the others, and the batch goes on. So does one for which the
+            executor raises it, such as `concurrent.futures.BrokenExecutor` for a crash.
         progress (bool): Shows a tqdm bar over the elements of each batch.
     """
     if fn is None:

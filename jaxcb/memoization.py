@@ -14,9 +14,11 @@ import jax
 import numpy as np
 
 from jaxcb import _core
+from jaxcb._base.homebound import Homebound, Homes, release_waiting
 from jaxcb._base.portable import Portable
 from jaxcb._model import functions
 from jaxcb._model.nodes import Static
+from jaxcb._residuals.sharing import share_on_purpose
 from jaxcb.device.cupy_arrays import is_cupy_array
 
 R = TypeVar("R")
@@ -32,11 +34,14 @@ class CacheInfo(NamedTuple):
 class Memoized(Portable, Generic[R]):
     """A function with a cache, as `memoize` returns it."""
 
+    __slots__ = ("_by_device", "_function", "_guard", "_hits", "_homes", "_maxsize", "_misses")
+
     def __init__(self, function: Callable[..., R], maxsize: int | None) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._maxsize = function, maxsize
         self._guard = threading.Lock()
-        self._by_device: dict[Hashable, collections.OrderedDict[Hashable, Future[R]]] = {}
+        self._by_device: dict[Hashable, collections.OrderedDict[Hashable, Future[Homebound]]] = {}
+        self._homes = Homes()
         self._hits = self._misses = 0
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
@@ -45,6 +50,8 @@ class Memoized(Portable, Generic[R]):
         return types.MethodType(self, instance)  # type: ignore[return-value]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> R:
+        if _core.Doorbell.answer():
+            release_waiting()
         leaves, treedef = jax.tree.flatten((args, kwargs))
         leaves = [self._comparable(leaf) for leaf in leaves]
         key = (treedef, *map(_key, leaves))
@@ -67,7 +74,9 @@ class Memoized(Portable, Generic[R]):
         if is_miss:
             try:
                 args, kwargs = jax.tree.unflatten(treedef, map(_private_copy, leaves))
-                entry.set_result(self._function(*args, **kwargs))
+                held = Homebound(self._function(*args, **kwargs), self._homes)
+                share_on_purpose(held)
+                entry.set_result(held)
             except BaseException:
                 with self._guard:
                     if entries.get(key) is entry:
@@ -75,7 +84,8 @@ class Memoized(Portable, Generic[R]):
                 entry.set_exception(_Failed())
                 raise
         # Threads that want the same value wait for the one that computes it, or try themselves.
-        return entry.result() if entry.exception() is None else self(*args, **kwargs)
+        value: R = self(*args, **kwargs) if entry.exception() else entry.result().value
+        return value
 
     def cache_info(self) -> CacheInfo:
         """Hits, misses, `maxsize`, and the number of values held over all devices."""

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import operator
 import sys
+import threading
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,11 +25,15 @@ class Portable:
     """By name if it can be imported, and otherwise as a recipe: the public calls that made it.
 
     A recipe is followed on first use, because while a cycle is being unpickled the functions in it
-    are still incomplete.
+    are still incomplete. All state is in slots, since `functools.wraps` copies `__dict__` into each
+    wrapper, such as that of `jax.vmap`.
     """
+
+    __slots__ = ("__dict__", "__weakref__", "_carrier", "_pending", "_recipe")
 
     _recipe: dict[str, Any]
     _carrier: Callable[[], None]
+    _pending: Any
 
     def _made_by(self, maker: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Self:
         self._recipe = {"version": _VERSION, "maker": (maker, args, kwargs), "steps": []}
@@ -36,21 +41,30 @@ class Portable:
 
     def _changed_by(self, method: str, arguments: dict[str, Any], function: Any = None) -> None:
         """Notes a call of a method, and the function that the decorator which it returned got."""
-        if "_recipe" in vars(self):
+        if _slot(self, "_recipe"):
             self._recipe["steps"].append((method, arguments, function))
 
     def _missing(self, name: str) -> Any:
-        state = vars(self)
-        if name == "_carrier" and "_recipe" in state:
-            return state.setdefault(name, self._new_carrier())
+        if name == "_carrier" and _slot(self, "_recipe"):
+            self._carrier = self._new_carrier()
+        source = _slot(self, "_pending")
         # Unpickling itself looks for special names, before the recipe is complete.
-        if "_pending" in state and (name in _WRAPPER_NAMES or not name.startswith("__")):
-            source = state["_pending"]
+        if source is not None and (name in _WRAPPER_NAMES or not name.startswith("__")):
             recipe = source if isinstance(source, dict) else vars(source).get("recipe", {})
+            if id(self) in _following.unfinished:  # One of its own rules is, or refers to, itself.
+                return getattr(_following.unfinished[id(self)], name)
             if "steps" in recipe:
-                state.update(vars(_follow(recipe)))
-                state.pop("_pending", None)
+                self._adopt(_follow(recipe, self))
+                self._pending = None
         return object.__getattribute__(self, name)
+
+    def _adopt(self, other: Portable) -> None:
+        vars(self).update(vars(other))
+        for kind in type(self).__mro__:
+            for name in vars(kind).get("__slots__", ()):
+                if not name.startswith("__"):
+                    with contextlib.suppress(AttributeError):
+                        setattr(self, name, object.__getattribute__(other, name))
 
     if not TYPE_CHECKING:  # A type checker would take every attribute for valid.
         __getattr__ = _missing
@@ -60,9 +74,9 @@ class Portable:
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         name, is_global = getattr(self, "__qualname__", ""), self._is_global()
-        if is_global and not ("_recipe" in vars(self) and self.__module__ == "__main__"):
+        if is_global and not (_slot(self, "_recipe") and self.__module__ == "__main__"):
             return name
-        if "_recipe" not in vars(self):
+        if not _slot(self, "_recipe"):
             raise TypeError(
                 f"{self!r} wraps a C function, which cannot be pickled. Wrap it again in the "
                 "process that needs it."
@@ -80,7 +94,7 @@ class Portable:
         duplicate = object.__new__(type(self))
         trial = memo | {id(self): duplicate}
         try:
-            vars(duplicate)["_pending"] = _copy_callables(recipe, trial)
+            duplicate._pending = _copy_callables(recipe, trial)
         except TypeError:  # What cannot be copied is shared.
             return self
         memo.update(trial)
@@ -120,7 +134,7 @@ def findable(function: Any) -> Any:
     if not is_plain or _lookup(function.__module__, function.__qualname__) is function:
         return function
     for owner in list(function.__globals__.values()):
-        if issubclass(type(owner), Portable) and "_recipe" in vars(owner) and owner._is_global():
+        if issubclass(type(owner), Portable) and _slot(owner, "_recipe") and owner._is_global():
             for place, other in enumerate(_callables(owner._recipe)):
                 if other is function:
                     return _ThroughOwner(owner, place, function.__qualname__)
@@ -141,14 +155,30 @@ def restore(kind: type[T], source: Any) -> T:
     """`source` is a recipe, or a carrier of one."""
     if not isinstance(source, dict):
         owner = _lookup(source.__module__, source.__qualname__.removesuffix("._carrier"))
-        if isinstance(owner, kind) and vars(owner).get("_carrier") is source:
+        if isinstance(owner, kind) and _slot(owner, "_carrier") is source:
             return owner
     restored = object.__new__(kind)
-    vars(restored)["_pending"] = source
+    restored._pending = source
     return restored
 
 
-def _follow(recipe: dict[str, Any]) -> Any:
+def _slot(owner: Portable, name: str) -> Any:
+    """None if it is not set. This follows no recipe."""
+    with contextlib.suppress(AttributeError):
+        return object.__getattribute__(owner, name)
+    return None
+
+
+class _Following(threading.local):
+    def __init__(self) -> None:
+        #: What has been made so far, by the `id` of the object that it is for.
+        self.unfinished: dict[int, Portable] = {}
+
+
+_following = _Following()
+
+
+def _follow(recipe: dict[str, Any], owner: Portable) -> Any:
     if recipe["version"] > _VERSION:
         raise ValueError(
             f"jaxcb: this callback was pickled in format {recipe['version']}, and this release "
@@ -156,10 +186,14 @@ def _follow(recipe: dict[str, Any]) -> Any:
         )
     maker, args, kwargs = recipe["maker"]
     made = maker(*args, **{k: v.value if isinstance(v, Local) else v for k, v in kwargs.items()})
-    for method, arguments, function in recipe["steps"]:
-        decorator = getattr(made, method)(**arguments)
-        if function is not None:
-            decorator(function)
+    _following.unfinished[id(owner)] = made
+    try:
+        for method, arguments, function in recipe["steps"]:
+            decorator = getattr(made, method)(**arguments)
+            if function is not None:
+                decorator(function)
+    finally:
+        del _following.unfinished[id(owner)]
     return made
 
 

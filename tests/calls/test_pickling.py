@@ -152,3 +152,32 @@ def test_a_pickle_of_format_1_keeps_loading():
     assert jax.value_and_grad(pickle.loads(stored))(2.0) == (-2, -1)
     with pytest.raises(ValueError, match=r"format 2.* Upgrade jaxcb"):
         pickle.loads(stored.replace(b"I1", b"I2"))(2.0)
+
+
+def by_value(value):
+    return pickle.loads(pytest.importorskip("cloudpickle").dumps(value))
+
+
+@pytest.mark.parametrize("wrap", [jax.vmap, jax.jacrev, jax.checkpoint, jax.jit])
+@pytest.mark.parametrize("is_fresh", [True, False], ids=["fresh", "unpickled"])
+def test_a_transformed_callback_travels_as_a_transformed_function_does(wrap, is_fresh):
+    f, x = buffer_callback(lambda x: 3 * x), np.ones(2, np.float32)
+    f.def_transpose(lambda cotangent: 3 * cotangent)
+    found = by_value(wrap(f if is_fresh else by_value(f)))(x)
+    np.testing.assert_array_equal(found, wrap(lambda x: 3 * x)(x))
+
+
+def test_a_wrapper_of_a_memoized_function_travels():
+    square = memoize(lambda x: x * x)
+    assert by_value(functools.wraps(square)(lambda x: square(x) + 1))(3) == 10
+
+
+@pytest.mark.parametrize("length", [1, 2, 3])
+def test_transposes_that_form_a_cycle_travel(length):
+    cycle = [buffer_callback(lambda x: 3 * x) for _ in range(length)]
+    for f, transpose in zip(cycle, [*cycle[1:], cycle[0]], strict=True):
+        f.def_transpose(transpose)
+    f = by_value(by_value(cycle[0]))
+    assert (
+        jax.hessian(lambda x: f(x) ** 2)(1.0) == jax.hessian(lambda x: cycle[0](x) ** 2)(1.0) == 18
+    )
