@@ -6,9 +6,12 @@ to their function weakly and are dropped with it. Work that is still queued keep
 
 from __future__ import annotations
 
+import _thread
 import collections
+import contextlib
 import functools
 import gc
+import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
@@ -89,9 +92,22 @@ def _drop_finished() -> None:
 
 
 def _before_collection(phase: str, details: dict[str, int]) -> None:
-    """Lets go of the last call's objects, though no other call follows."""
-    if _queued and phase == "start" and details["generation"] == 2:
-        _drop_finished()
+    """Lets go of the last call's objects, though no other call follows.
+
+    A collection can interrupt JAX, or this module, at any point, so another thread asks JAX. It is
+    a bare one, since the interrupted code may hold a lock of `threading`.
+    """
+    if _queued and phase == "start" and details["generation"] == 2 and not sys.is_finalizing():
+        running = threading.Lock()
+        running.acquire()
+        with contextlib.suppress(RuntimeError):  # No thread can start at exit.
+            _thread.start_new_thread(_drop_finished_and_release, (running,))
+            running.acquire(timeout=0.1)
+
+
+def _drop_finished_and_release(running: threading.Lock) -> None:
+    _drop_finished()
+    running.release()
 
 
 def _program(operation: Operation, batch_rank: int) -> Program:

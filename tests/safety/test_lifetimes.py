@@ -293,3 +293,24 @@ def test_a_forked_child_does_not_wait_for_its_parents_call():
         assert not (os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGALRM)
     """
     run_script("\n        import signal" + code)
+
+
+def test_a_collection_frees_a_finished_call_and_asks_jax_nothing_itself():
+    code = """
+    import weakref
+    from jaxcb._primitive import programs
+    class Offset:
+        value = 2
+    f = jaxcb.buffer_callback(lambda x, offset: x + offset.value, static_argnames="offset")
+    offset = Offset()
+    f(ones, offset).block_until_ready()
+    f(slow(slow(ones)), offset).block_until_ready()
+    reference, offset, asked = weakref.ref(offset), None, []
+    assert programs._queued
+    sys.setprofile(lambda frame, event, function: asked.append(frame.f_code.co_name))
+    gc.collect()
+    sys.setprofile(None)
+    assert "_before_collection" in asked and "_drop_finished" not in asked
+    assert reference() is None
+    """
+    run_script(SLOW_INPUT + code)
