@@ -1,6 +1,7 @@
 """Functions that the workers of the standard process pool can import."""
 
 import ctypes
+import faulthandler
 import os
 import time
 
@@ -74,3 +75,28 @@ def partly(x, out):
 def look_up(index, table):
     time.sleep(0.06)
     return table[index]
+
+
+def fragile(x):
+    """-1 segfaults, -2 exits as Fortran's STOP does, and -3 waits until it is ended."""
+    if x == -1:
+        faulthandler.disable()
+        ctypes.string_at(0)
+    if x == -2:
+        os._exit(0)
+    if x == -3:
+        faulthandler.dump_traceback_later(0.2, exit=True, file=open(os.devnull, "w"))  # noqa: SIM115
+        time.sleep(100)
+    return 2 * x
+
+
+def times_residual(primals, cotangent, residual):
+    return residual * cotangent
+
+
+WORK = np.zeros(())
+
+
+def sine_with_work_array(x):
+    WORK[...] = np.cos(x)
+    return np.sin(x), WORK

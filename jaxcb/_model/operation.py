@@ -41,6 +41,8 @@ class Port:
     copied: bool = False
     #: Whether a real value that is returned for this complex result is an error.
     refuses_real: bool = False
+    #: Whether it is jaxcb's own, so that its dtype is not the function's to choose.
+    is_internal: bool = False
 
     @property
     def is_inexact(self) -> bool:
@@ -313,4 +315,6 @@ class Call(Operation):
 
 
 def _with_wide_indices(port: Port) -> Port:
+    if port.is_internal:
+        return port
     return dataclasses.replace(port, dtype=dtypes.with_wide_indices(port.dtype))

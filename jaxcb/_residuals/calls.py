@@ -67,7 +67,7 @@ def with_ticket(results: Sequence[Port]) -> tuple[Port, ...]:
 def making(call: Call, store: ResidualStore) -> Call:
     """The call, returning a residual for the store as well."""
     seen = call.at_compute_precision()
-    stamp = Stamp(fingerprint(seen) % 2**32 | 1, hash((seen, store)) % 2**32)
+    stamp = Stamp(fingerprint(seen) % 2**31 | 1, hash((seen, store)) % 2**31)
     role = MakesResidual(Static(store), stamp)
     return dataclasses.replace(call, results=with_ticket(call.results), residual=role)
 
@@ -79,7 +79,7 @@ def deferred_ticket(forward: Call, batch_rank: int) -> jax.Array:
 
 def exchanged_ticket(ticket: jax.Array, issuer: Call, forward: Call) -> jax.Array:
     """For a rule that was declared beside another `def_fwd` than the one that has run."""
-    was_issued = ticket[..., :1] == jnp.uint32(maker_of(issuer).stamp.signature)
+    was_issued = ticket[..., :1] == maker_of(issuer).stamp.signature
     return jnp.where(was_issued, deferred_ticket(forward, ticket.ndim - 1), 0)
 
 

@@ -18,8 +18,8 @@ from jaxcb._model.operation import Port
 
 Rows: TypeAlias = np.ndarray[Any, np.dtype[np.bool_]]
 
-_FORMAT = struct.Struct("=IIQqQII")
-PORT = Port("the residual's ticket", (_FORMAT.size // 4,), np.dtype(np.uint32))
+_FORMAT = struct.Struct("=iiQqQIi")
+PORT = Port("the residual's ticket", (_FORMAT.size // 4,), np.dtype(np.int32), is_internal=True)
 _NO_PROCESS = 0
 
 

@@ -190,3 +190,18 @@ def test_it_shows_the_functions_name_and_signature():
     assert "axpy(x, y, a=2.0)" in pydoc.plain(pydoc.render_doc(axpy))
     assert "axpy" in str(jax.make_jaxpr(lambda x: axpy(x, x))(1.0))
     assert "axpy" in hlo(lambda x: axpy(x, x), 1.0)
+
+
+def test_call_sites_that_repeat_with_keywords_in_any_order():
+    f = buffer_callback(lambda a, b, *, c, **rest: a + 10 * b + 100 * c + 1000 * rest["d"])
+
+    def program(w, x, y, z):
+        sites = [
+            lambda: f(w, x, c=y, d=z),
+            lambda: f(w, d=z, c=y, b=x),
+            lambda: f(d=z, b=x, a=w, c=y),
+        ]
+        same = f(w, d=w, c=w, b=w)
+        return [same, *(site() for site in sites * 2)]
+
+    assert jnp.stack(jax.jit(program)(1.0, 2.0, 3.0, 4.0)).tolist() == [1111] + [4321] * 6

@@ -198,3 +198,64 @@ def test_ctrl_c_stops_a_loop(function):
     assert process.stdout.readline() == "started\n"
     process.send_signal(signal.SIGINT)
     assert finish(process, 30) == "stopped\n"
+
+
+@numba.njit
+def raise_with(x):
+    raise Unstable("bad", x)
+
+
+LEAKS = {
+    "array": lambda x, out: raise_with(x),
+    "slice": lambda x, out: raise_with(x[2:]),
+    "result": lambda x, out: (out.fill(7), raise_with(out[2:]))[1],
+}
+
+
+@pytest.mark.parametrize("name", LEAKS)
+@pytest.mark.parametrize("copy_inputs", [False, True])
+def test_an_array_in_an_exception_outlives_the_call(name, copy_inputs):
+    f = buffer_callback(numba.njit(LEAKS[name]), copy_inputs=copy_inputs)
+    with raises_in_call(Unstable, "bad") as caught:
+        run(jax.jit(lambda x: f(x + 6)), jnp.ones(10**6))
+    jax.block_until_ready([jnp.full(10**6, -1.0) for _ in range(3)])
+    kept = caught.value.args[1]
+    assert kept.size >= 10**6 - 2
+    assert (kept == 7).all()
+
+
+HISTORY = []
+
+
+def remember(x):
+    HISTORY.append(x)
+
+
+@numba.njit
+def remember_tail(x):
+    with numba.objmode():
+        remember(x[1:])
+
+
+def test_an_array_that_goes_through_objmode_is_a_copy_or_an_error():
+    kernel = numba.njit(lambda x, out: (remember_tail(x), out.fill(0))[1])
+    run(jax.vmap(buffer_callback(kernel, copy_inputs=True)), jnp.arange(6.0).reshape(2, 3))
+    with raises_in_call(CallbackError, "kept a reference to x"):
+        run(jax.jit(lambda x: buffer_callback(kernel)(x + 1)), jnp.ones(3))
+    jax.block_until_ready([jnp.full(3, -1.0) for _ in range(9)])
+    assert [x.tolist() for x in HISTORY] == [[1, 2], [4, 5], [2, 2]]
+
+
+def test_a_recompiled_kernel_or_rule_runs_its_new_code(request):
+    rate = 2.0
+    kernel = numba.njit(lambda x, out: out.fill(rate * x[()]))
+    rule = numba.njit(lambda primals, cotangent, out: out.x.fill(rate * cotangent[()]))
+    f = buffer_callback(kernel)
+    f.def_vjp(rule)
+    compiled = jax.jit(jax.value_and_grad(f))
+    assert compiled(1.0) == jax.value_and_grad(f)(1.0) == (2, 2)
+    rate = 3.0
+    kernel.recompile(), rule.recompile()
+    assert compiled(1.0) == jax.value_and_grad(f)(1.0) == (3, 3)
+    request.getfixturevalue("direct")
+    assert jax.jit(jax.value_and_grad(f))(1.0) == (3, 3)

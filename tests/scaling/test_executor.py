@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import copy
+import gc
 import multiprocessing
 import os
 import pickle
@@ -10,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 
 import cloudpickle
 import jax
@@ -138,6 +140,19 @@ class TestEachExecutor:
         time.sleep(0.2)
         assert pullback(jnp.ones(4))[0].min() >= 0.2
 
+    @pytest.mark.filterwarnings("ignore:.* residual of several calls")
+    def test_a_residual_leaves_its_worker_before_the_next_element_runs(self, executor):
+        f, x = buffer_callback(simulators.sine, executor=executor), random((200,))
+        f.def_fwd(simulators.sine_with_work_array)
+        f.def_vjp(simulators.times_residual)
+        is_right = np.allclose(jax.vmap(jax.grad(f))(x), np.cos(x), 1e-4, 1e-6)
+        assert is_right != is_threads(executor)
+
+    def test_errstate_reaches_the_worker(self, executor):
+        log = buffer_callback(np.log, executor=executor)
+        with np.errstate(divide="raise"), raises_in_call(FloatingPointError, "divide by zero"):
+            run(log, np.zeros(3, np.float32))
+
     def test_quick_elements_go_in_chunks(self, executor):
         watched, x = Watched(executor), random((100_000,))
         assert_close(jax.vmap(buffer_callback(simulators.sine, executor=watched))(x), jnp.sin(x))
@@ -199,6 +214,26 @@ def test_a_worker_that_segfaults(kind):
         f = buffer_callback(simulators.misbehave, static_argnames="how", executor=pool)
         with raises_in_call(CallbackError, "A worker has died"):
             run(jax.vmap(lambda x: f(x, "segfault")), jnp.arange(6.0))
+
+
+def test_a_worker_keeps_few_functions_and_needs_no_collector_to_free_the_others():
+    class Table:
+        pass
+
+    def counting(table):
+        def count(x):
+            gc.disable()
+            tables = vars(sys).setdefault("tables", weakref.WeakSet())
+            tables.add(table)
+            return np.float32(len(tables))
+
+        return count
+
+    with pytest.importorskip("loky").ProcessPoolExecutor(1) as pool:
+        callbacks = [buffer_callback(counting(Table()), executor=pool) for _ in range(6)]
+        counts = [jax.vmap(f)(jnp.ones(4)).max() for f in callbacks for _ in range(3)]
+    assert max(counts[:3]) == 1
+    assert max(counts) == 3
 
 
 SCRIPT = """

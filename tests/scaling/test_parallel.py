@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 import jaxcb
 from jaxcb import buffer_callback
 
-from support import JAX_ERRORS, assert_close, random, run
+from support import JAX_ERRORS, assert_close, raises_in_call, random, run
 
 pytestmark = pytest.mark.cpu_only
 
@@ -56,3 +56,14 @@ def test_the_first_error_wins_and_names_its_element():
     with pytest.raises(JAX_ERRORS, match=r"(?s)batch element 5 .*at 5"):
         run(jax.vmap(f), jnp.arange(1000))
     assert len(started) < 500
+
+
+@pytest.mark.parametrize("function", [np.log, lambda x: (time.sleep(0.002), np.log(x))[1]])
+def test_errstate_reaches_every_thread(function):
+    f = jax.jit(jax.vmap(buffer_callback(function, vmap_method="parallel")))
+    for zero in range(0, 40, 5):
+        x = jnp.ones(40).at[zero].set(0).block_until_ready()
+        with np.errstate(divide="ignore"):
+            assert f(x)[zero] == -np.inf
+        with np.errstate(divide="raise"), raises_in_call(FloatingPointError, "divide by zero"):
+            run(f, x)

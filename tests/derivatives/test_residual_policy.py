@@ -1,0 +1,331 @@
+"""Which residual a rule gets, where the solver runs, and when and where residuals die."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import gc
+import threading
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxcb
+from jaxcb import buffer_callback
+from jaxcb._residuals.store import KEPT_RUNS, ResidualStore
+
+from solvers import Sine, Tape, scanned, total
+from support import VMAP_METHODS, assert_close, eager_and_jit, random, run, to_host
+
+
+@pytest.fixture(params=["kept", "lost"])
+def kept_or_lost(request, monkeypatch):
+    if request.param == "lost":
+        monkeypatch.setattr(ResidualStore, "withdraw", lambda *_: None)
+
+
+#: A capital stands for a def_fwd, and a small letter for a rule that reads its residual.
+DECLARATIONS = {
+    "A": lambda f: f.def_fwd(lambda x: (np.sin(x), np.cos(x))),
+    "B": lambda f: f.def_fwd(lambda x: (np.sin(x), x)),
+    "jvp-a": lambda f: f.def_jvp(lambda primals, t, residual: residual * t.x),
+    "jvp-b": lambda f: f.def_jvp(lambda primals, t, residual: np.cos(residual) * t.x),
+    "vjp-a": lambda f: f.def_vjp(lambda primals, c, residual: residual * c),
+    "vjp-b": lambda f: f.def_vjp(lambda primals, c, residual: np.cos(residual) * c),
+}
+
+
+@eager_and_jit
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [
+        ("A jvp-a vjp-a", "B jvp-b vjp-b"),
+        ("A jvp-a vjp-a", "B vjp-b"),
+        ("A jvp-a vjp-a", "jvp-b B"),
+        ("jvp-a vjp-a A", "jvp-b vjp-b B"),
+        ("vjp-a A jvp-a", "vjp-a B jvp-b vjp-b"),
+    ],
+)
+def test_a_rule_gets_the_residual_that_it_was_declared_beside(first, later, mode):
+    f, x = buffer_callback(lambda x: np.sin(x)), random(2)
+    for name in first.split():
+        DECLARATIONS[name](f)
+    pullback, linear = jax.vjp(f, x)[1], jax.linearize(f, x)[1]
+    for name in later.split():
+        DECLARATIONS[name](f)
+
+    def every_route(x, v):
+        new_pullback, new_linear = jax.vjp(f, x)[1], jax.linearize(f, x)[1]
+        found = [pullback(v)[0], linear(v), new_pullback(v)[0], new_linear(v)]
+        found += jax.linear_transpose(new_linear, x)(v)
+        return [*found, *jax.linear_transpose(new_pullback, x)((v,))]
+
+    assert_close(mode(every_route)(x, 2 * x), [jnp.cos(x) * 2 * x] * 6)
+
+
+@pytest.mark.usefixtures("kept_or_lost")
+@pytest.mark.parametrize("method", VMAP_METHODS)
+@pytest.mark.parametrize("shape", [(1, 1), (1, 3), (2, 3)])
+def test_a_residual_has_the_batch_axes_of_the_primals(method, shape):
+    f, x = buffer_callback(lambda x: np.sin(x), vmap_method=method), random(shape)
+    f.def_fwd(lambda x: (np.sin(x), np.cos(x)))
+
+    def rule(primals, direction, residual):
+        assert residual.shape == primals.x.shape
+        return residual * jax.tree.leaves(direction)[0]
+
+    f.def_jvp(rule), f.def_vjp(rule)
+
+    def program(f, x):
+        jacobians = (jax.jacfwd, jax.jacrev)
+        return [(jax.vmap(j(f))(x), j(jax.vmap(f))(x)) for j in jacobians]
+
+    assert_close(jax.jit(lambda x: program(f, x))(x), program(jnp.sin, x))
+
+
+def logarithm(points, **options):
+    def record(x):
+        points.update(to_host(x).ravel().tolist())
+        return np.log(x)
+
+    f = buffer_callback(record, **options)
+    f.def_fwd(lambda x: (record(x), 1 / x))
+    f.def_vjp(lambda primals, cotangent, residual: residual * cotangent)
+    return f
+
+
+@pytest.mark.usefixtures("kept_or_lost")
+@pytest.mark.parametrize("method", [*VMAP_METHODS, "executor"])
+@pytest.mark.parametrize("indices", [[0, 1, 2, 0], [2, 2, 1, 2]])
+def test_a_solver_does_not_run_at_another_branchs_values(method, indices):
+    def program(f, g):
+        branches = [lambda x: f(x + 10), lambda x: g(x + 20), lambda x: jnp.sin(-x) * jnp.exp(x)]
+        slope = jax.grad(lambda x, index: lax.switch(index, branches, x))
+        return jax.jit(jax.vmap(slope))(jnp.arange(4.0), jnp.array(indices))
+
+    of_f, of_g = set(), set()
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        options = {"executor": pool} if method == "executor" else {"vmap_method": method}
+        found = program(logarithm(of_f, **options), logarithm(of_g, **options))
+        assert_close(found, program(jnp.log, jnp.log))
+    assert (of_f, of_g) == ({10, 11, 12, 13}, {20, 21, 22, 23})
+
+
+def test_a_pullback_of_zeros_gives_zeros_and_runs_nothing():
+    points = set()
+    pullback = jax.vjp(logarithm(points), 2.0)[1]
+    assert jax.tree.map(jnp.zeros_like, pullback)(1.0) == (0,)
+    assert points == {2}
+
+
+def only_reverse_mode_reads():
+    sine = Sine()
+    sine.f.def_jvp(lambda primals, tangents: np.cos(primals.x) * tangents.x)
+    return sine
+
+
+@eager_and_jit
+@pytest.mark.parametrize("loop", [jax.vmap, scanned], ids=["vmap", "scan"])
+def test_forward_mode_makes_no_residual_that_only_reverse_mode_reads(loop, mode):
+    def program(f):
+        return lambda x: (jax.jvp(loop(f), [x], [x]), jax.linearize(loop(f), x)[1](x))
+
+    sine, x = only_reverse_mode_reads(), random((5, 2))
+    assert_close(mode(program(sine.f))(x), program(jnp.sin)(x))
+    assert not sine.forward
+
+
+@pytest.mark.parametrize(
+    ("pull_back", "mode", "runs"),
+    [
+        (lambda f, x: jax.vjp(f, x), lambda f: f, 1),
+        (lambda f, x: jax.vjp(jax.checkpoint(lambda x: f(x) ** 2), x), jax.jit, 2),
+        (lambda f, x: (x, jax.linear_transpose(jax.linearize(f, x)[1], x)), jax.jit, 1),
+        (lambda f, x: (x, jax.linear_transpose(jax.linearize(f, x)[1], x)), lambda f: f, 2),
+    ],
+)
+def test_reverse_mode_still_gets_it_however_that_is_reached(pull_back, mode, runs):
+    def program(f, x):
+        y, pullback = pull_back(f, x)
+        return y, pullback(*pullback(x))
+
+    sine, x = only_reverse_mode_reads(), random(2)
+    assert_close(mode(lambda x: program(sine.f, x))(x), program(jnp.sin, x))
+    assert sine.runs <= runs
+
+
+def test_a_pullback_between_other_gradients_solves_at_most_twice():
+    sine, x = Sine(), random((4, 2))
+    pullback, gradient = jax.vjp(jax.vmap(sine.f), x)[1], jax.jit(jax.grad(sine.f))
+    for _ in range(12):
+        assert_close(pullback(x)[0], jnp.cos(x) * x)
+        for _ in range(5):
+            run(gradient, 1.0)
+    assert sine.runs == 2 * 4 + 12 * 5
+    for _ in range(KEPT_RUNS + 1):
+        run(gradient, 1.0)
+    assert len(sine.tapes) < 4
+
+
+@pytest.mark.cpu_only
+def test_a_loop_that_seldom_pulls_back_keeps_two_rounds():
+    def program(f):
+        def step(x, index):
+            y, pullback = jax.vjp(f, x)
+            return y + lax.cond(index % 30 == 0, lambda: pullback(y)[0], lambda: 0.0), None
+
+        return jax.jit(lambda x: lax.scan(step, x, jnp.arange(600))[0])(1.0)
+
+    sine = Sine()
+    assert_close(program(sine.f), program(jnp.sin), 1e-3)
+    assert sine.most_alive <= 60
+    assert sine.runs == 600
+
+
+@pytest.mark.cpu_only
+def test_gradients_within_a_pending_one_solve_once():
+    def program(f, x):
+        y, pullback = jax.vjp(scanned(f), x)
+        return pullback(lax.fori_loop(0, 60, lambda _, y: jax.grad(total(f))(y), y))
+
+    sine, x = Sine(), random((50, 2))
+    assert_close(jax.jit(lambda x: program(sine.f, x))(x), program(jnp.sin, x), 1e-3)
+    assert sine.runs == 110
+
+
+def test_a_long_loop_outside_jit_gets_room_and_gives_it_back():
+    def steps(x):
+        for _ in range(KEPT_RUNS + 20):
+            x = sine.f(x)
+        return x
+
+    sine = Sine()
+    run(jax.grad(steps), 1.0), sine.forward.clear()
+    run(jax.grad(steps), 1.0)
+    assert sine.runs == KEPT_RUNS + 20
+    run(jax.grad(sine.f), 1.0)
+    for _ in range(2 * KEPT_RUNS):
+        run(jax.vjp, sine.f, 1.0)
+    assert len(sine.tapes) < KEPT_RUNS + 10
+
+
+def test_a_forward_pass_does_not_look_at_other_arrays(monkeypatch):
+    monkeypatch.delattr(jax, "live_arrays")
+    sine = Sine()
+    for _ in range(2 * KEPT_RUNS):
+        run(jax.vjp, sine.f, 1.0)
+    assert sine.most_alive < KEPT_RUNS + 10
+
+
+class Factorisation:
+    """Notes the thread that frees it, as SuperLU does."""
+
+    def __init__(self, log):
+        self._log, self._thread = log, threading.get_ident()
+
+    def __del__(self):
+        self._log.append(self._thread == threading.get_ident())
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("threads", ["parallel", "executor"])
+@pytest.mark.parametrize("holder", ["residual", "memoize"])
+def test_a_value_is_released_on_the_thread_that_made_it(threads, holder):
+    log, both = [], threading.Barrier(2)
+
+    def factorise(x):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            both.wait(0.02)
+        both.reset()
+        return Factorisation(log)
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        options = {"executor": pool} if threads == "executor" else {"vmap_method": threads}
+        f = buffer_callback(lambda x: x, **options)
+        make = jaxcb.memoize(factorise, maxsize=2) if holder == "memoize" else factorise
+        f.def_fwd(lambda x: (x, make(x[0])))
+        f.def_vjp(lambda primals, cotangent, residual: cotangent)
+        gradient = jax.jit(jax.grad(total(jax.vmap(f))))
+        for seed in range(12):
+            run(gradient, random((4, 1000), seed=seed))
+        assert len(log) > 20
+        assert all(log)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("event", ["a plain call", "its end", "the callback's end"])
+def test_what_a_residual_waits_for(event):
+    log = []
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        f = buffer_callback(lambda x: x)
+        f.def_fwd(lambda x: (x, Factorisation(log)))
+        f.def_vjp(lambda primals, cotangent, residual: cotangent)
+        one = np.float32(1)
+        pool.submit(run, jax.jit(jax.grad(f)), one).result()
+        run(jax.jit(lambda x: jax.vjp(f, x)), one)
+        assert not log
+        if event == "a plain call":
+            pool.submit(run, buffer_callback(lambda x: -x), one).result()
+            assert log == [True]
+        elif event == "its end":
+            pool.shutdown()
+            assert log == [True]
+        else:
+            del f
+            jax.clear_caches(), gc.collect(), gc.collect()
+            assert len(log) == 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    tolerance: float
+
+
+def warnings_of(residual_for, **options):
+    f = buffer_callback(lambda x: x, **options)
+    f.def_fwd(lambda x: (x, residual_for(x)))
+    f.def_vjp(lambda primals, cotangent, residual: cotangent)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            run(jax.vmap(jax.grad(f)), jnp.arange(3.0))
+    return [str(warning.message) for warning in caught]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda work, solver: work,
+        lambda work, solver: solver,
+        lambda work, solver: work[:1],
+        lambda work, solver: (work, 3),
+        lambda work, solver: {"solver": solver},
+        lambda work, solver: Tape(work),
+    ],
+)
+def test_one_object_in_several_residuals_warns_once(wrap):
+    work, solver = np.zeros(2), Tape(None)
+
+    def reused(x):
+        work[:], solver.slope = x, np.cos(x)
+        return wrap(work, solver)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        for options in ({}, {"executor": pool}):
+            (message,) = warnings_of(reused, **options)
+            assert "residual of several calls" in message
+            assert "Make a new object in each call" in message
+
+
+@pytest.mark.cpu_only
+def test_what_may_be_shared_brings_no_warning():
+    matrix, factorise = np.eye(2), jaxcb.memoize(lambda: (np.eye(2), Tape(1)))
+    for constant in (None, 2.5, ("a", 1), np.cos, Settings(0.1)):
+        assert not warnings_of(lambda x, constant=constant: constant)
+    assert not warnings_of(lambda x: (matrix, np.cos(x)))
+    assert not warnings_of(lambda x: factorise())
+    assert not warnings_of(lambda x: factorise()[1])
