@@ -12,9 +12,10 @@ from jaxcb._model.operation import Call
 from jaxcb._routes.c_function import c_route
 from jaxcb._routes.executor import executor_route
 from jaxcb._routes.numba_kernel import numba_route
-from jaxcb._routes.python import needs_wrappers, python_route
+from jaxcb._routes.python import python_route
 from jaxcb._routes.route import Client, Route, Setting, make_plan
 from jaxcb._routes.ufunc import ufunc_route
+from jaxcb._routes.wrappers import needs_wrappers
 from jaxcb.host.library import Library
 
 # Executables own their plans. Sharing equal ones gives a call the same key in every program.

@@ -32,6 +32,8 @@ class Claim(NamedTuple):
     rows: Rows | None
     #: Under which to keep a residual that is computed again.
     key: Hashable = None
+    #: If several forward passes have made the batch, and all their residuals are there.
+    parts: tuple[Claim, ...] = ()
 
 
 def ticket_port(call: Call) -> int:
@@ -88,13 +90,18 @@ class StoreExchange:
         if not own:
             return Absent.FAILED if data.strip(b"\0") else Absent.UNASKED
         store, batch_shape = self._store, ports.port_shape(self._port)[:-1]
-        entries = [store.withdraw(t.run, t.round, t.serial, device) for t in own if t.is_local]
-        entry = entries[0] if len(own) == len(entries) == 1 and own[0].element == 0 else None
-        if entry and entry[1:] == (batch_shape, device if self._on_gpu else None):
-            return Claim(entry.held, rows)
+        place, parts = (batch_shape, device if self._on_gpu else None), []
+        for ticket, own_rows in own.items():
+            entry = ticket.is_local and store.withdraw(
+                ticket.run, ticket.round, ticket.serial, device
+            )
+            if entry and entry[1:] == place and ticket.element == 0:
+                parts.append(Claim(entry.held, own_rows))
+        if len(parts) == len(own):
+            return parts[0] if len(parts) == 1 else Claim(None, rows, parts=tuple(parts))
         # Branches share the places of their saved values, so one ticket can meet other primals.
         digests = [hashlib.sha256(ports.read_port(port)).digest() for port in self._primals]
-        key = (self._maker.stamp, data, batch_shape, self._on_gpu and device, *digests)
+        key = (self._maker.stamp, data, place, *digests)
         return Claim(store.find_recomputed(key), rows, key)
 
     def replace(self, claim: Claim, held: Homebound) -> None:

@@ -21,6 +21,8 @@ Rows: TypeAlias = np.ndarray[Any, np.dtype[np.bool_]]
 _FORMAT = struct.Struct("=iiQqQIi")
 PORT = Port("the residual's ticket", (_FORMAT.size // 4,), np.dtype(np.int32), is_internal=True)
 _NO_PROCESS = 0
+#: Beyond this many tickets in one batch, its residual is computed again.
+_MOST_DISTINCT = 32
 
 
 class Stamp(NamedTuple):
@@ -71,20 +73,26 @@ def for_no_residual(stamp: Stamp) -> np.ndarray[Any, Any]:
     return np.frombuffer(_FORMAT.pack(stamp.signature, 0, _NO_PROCESS, 0, 0, 0, 0), PORT.dtype)
 
 
-def read(data: bytes, stamp: Stamp) -> tuple[list[Ticket], Rows | None]:
-    """The tickets that are for a call; and which elements have one, unless all do.
+def read(data: bytes, stamp: Stamp) -> tuple[dict[Ticket, Rows | None], Rows | None]:
+    """The tickets that are for a call, with the elements that have each, and that have any.
 
-    Tickets that differ only in their element, and that stand in their own places, count as one.
+    None means all elements. Tickets that differ only in their element, and that stand in their own
+    places, count as one.
     """
     if len(data) == _FORMAT.size:
         ticket = Ticket._make(_FORMAT.unpack(data))
-        return [ticket] * _is_for(ticket.signature, ticket.identity, ticket.process, stamp), None
-    words = np.frombuffer(data, PORT.dtype).reshape(-1, *PORT.shape)
+        return {ticket: None} if _is_for(*ticket[:3], stamp) else {}, None
+    words = np.frombuffer(data, PORT.dtype).reshape(-1, *PORT.shape).copy()
+    words[:, -1] -= np.arange(len(words), dtype=PORT.dtype)
     rows = _is_for(words[:, 0], words[:, 1], words[:, 2:4].copy().view(np.uint64)[:, 0], stamp)
-    own = words[rows]
-    own[:, -1] -= np.flatnonzero(rows).astype(PORT.dtype)
-    distinct = own[:1] if (own == own[:1]).all() else np.unique(own, axis=0)
-    return [Ticket._make(_FORMAT.unpack(row)) for row in distinct], None if rows.all() else rows
+    left, own = rows.copy(), dict[Ticket, Rows | None]()
+    while left.any() and len(own) <= _MOST_DISTINCT:
+        first = words[left.argmax()]
+        left &= ~(same := (words == first).all(1))
+        own[Ticket._make(_FORMAT.unpack(first))] = None if same.all() else same
+    if left.any():
+        own = {Ticket(*stamp, _NO_PROCESS, 0, 0, 0): rows}
+    return own, None if rows.all() else rows
 
 
 def _is_for(signature: Any, identity: Any, process: Any, stamp: Stamp) -> Any:

@@ -81,7 +81,9 @@ def executor_route(setting: Setting, source: ExecutorSource) -> Route:
         _Batch(setting, source, Buffers(job, runner, addresses, (name, device_id)), progress).run()
         return wrappers.SETTLED
 
-    return python.route_to(setting, PythonFunction(run_batch), None, Library(), progress)
+    return python.route_to(
+        setting, wrappers.Wrapped(PythonFunction(run_batch)), None, Library(), progress
+    )
 
 
 def _errstate() -> dict[str, Any]:

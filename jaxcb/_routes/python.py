@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from jaxcb._model import nodes
 from jaxcb._model.functions import PythonFunction
 from jaxcb._model.nodes import Group, Node, Output, Slot
 from jaxcb._model.operation import Call
-from jaxcb._residuals.calls import MakesResidual, TakesResidual
+from jaxcb._residuals.calls import TakesResidual
 from jaxcb._routes import wrappers
 from jaxcb._routes.arguments import Arguments, template
 from jaxcb._routes.progress import Progress
@@ -40,28 +40,16 @@ def python_route(setting: Setting) -> Route:
             "with, as copy_inputs, nan_on and residuals need. Use arrays='auto'."
         )
     progress = Progress(str(call)) if callee.progress else None
-    exchange = setting.client.exchange(on_gpu=setting.platform != "cpu") if call.residual else None
-    function = arguments.function
-    if needs_wrappers(call):
-        wrapped = wrappers.wrap(setting, function, library, exchange)
-        function = PythonFunction(progress.counting(wrapped) if progress else wrapped)
-    before_call = (
-        exchange.make_room if exchange and isinstance(call.residual, MakesResidual) else None
-    )
-    return route_to(setting, function, arguments, library, progress, before_call)
-
-
-def needs_wrappers(call: Call) -> bool:
-    return bool(call.residual or call.callee.nan_on or call.callee.progress)
+    wrapped = wrappers.wrap(setting, arguments.function, library, progress)
+    return route_to(setting, wrapped, arguments, library, progress)
 
 
 def route_to(
     setting: Setting,
-    function: PythonFunction,
+    wrapped: wrappers.Wrapped,
     arguments: Arguments | None,
     library: Library,
     progress: Progress | None,
-    before_call: Callable[[], None] | None = None,
 ) -> Route:
     """With no arguments, the function finds the buffers itself, and returns `wrappers.SETTLED`."""
     call, callee = setting.call, setting.call.callee
@@ -78,9 +66,10 @@ def route_to(
         return Template(TemplateKind.PORT, port=call.port_of(slot))
 
     for_handler = _core.PythonRoute(
-        before_call=before_call,
-        function=function.target,
-        weak=function.is_weak,
+        before_call=wrapped.before_call,
+        calls_again=wrapped.calls_again,
+        function=wrapped.function.target,
+        weak=wrapped.function.is_weak,
         arguments=[template(node, array, returns.is_watched) for node in given],
         keywords=tuple(map(sys.intern, arguments.keywords if arguments else ())),
         library=library.for_handler,

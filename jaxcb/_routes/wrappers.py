@@ -1,9 +1,10 @@
-"""`nan_on` and residuals, as plain Python around a function that the handler calls."""
+"""`nan_on`, residuals and `progress`, as plain Python around a function that the handler calls."""
 
 from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,9 +17,11 @@ from jaxcb._model.functions import PythonFunction
 from jaxcb._model.nodes import Group, Operand, Slot
 from jaxcb._model.operation import Call, Port
 from jaxcb._residuals.calls import Residual, TakesResidual
-from jaxcb._residuals.exchange import Absent, Exchange, Ports
+from jaxcb._residuals.exchange import Absent, Claim, Exchange, Ports
+from jaxcb._residuals.merging import Turns
 from jaxcb._residuals.tickets import Rows
 from jaxcb._routes.arguments import Arguments, template
+from jaxcb._routes.progress import Progress
 from jaxcb._routes.route import Setting
 from jaxcb._safety import lifetime
 from jaxcb.host.library import Library
@@ -29,16 +32,40 @@ Function: TypeAlias = Callable[..., Any]
 SETTLED = object()
 
 
+@dataclass(frozen=True)
+class Wrapped:
+    """A function, and what the handler is to do around each call of it."""
+
+    function: PythonFunction
+    before_call: Callable[[], None] | None = None
+    calls_again: Callable[[], bool] | None = None
+
+
+def needs_wrappers(call: Call) -> bool:
+    return bool(call.residual or call.callee.nan_on or call.callee.progress)
+
+
 def wrap(
-    setting: Setting, function: PythonFunction, library: Library, exchange: Exchange | None
-) -> Function:
+    setting: Setting, function: PythonFunction, library: Library, progress: Progress | None
+) -> Wrapped:
     call, role = setting.seen, setting.call.residual
-    wrapped = _tolerant(setting, function)
-    if exchange is None:
-        return wrapped
-    if isinstance(role, TakesResidual):
-        return _taking(call, wrapped, exchange, _recomputation(setting, role, library))
-    return _making(call, wrapped, exchange)
+    if not needs_wrappers(call):
+        return Wrapped(function)
+    wrapped, before_call, calls_again = _tolerant(setting, function), None, None
+    if role is not None:
+        exchange = setting.client.exchange(on_gpu=setting.platform != "cpu")
+        if not isinstance(role, TakesResidual):
+            wrapped, before_call = _making(call, wrapped, exchange), exchange.make_room
+        else:
+            turns = Turns(call, exchange) if setting.batch_rank > setting.loop_rank else None
+            withdraw, calls_again = (
+                (turns or exchange).withdraw,
+                turns.calls_again if turns else None,
+            )
+            recompute = _recomputation(setting, role, library)
+            wrapped = _taking(call, wrapped, withdraw, exchange, recompute)
+    wrapped = progress.counting(wrapped) if progress else wrapped
+    return Wrapped(PythonFunction(wrapped), before_call, calls_again)
 
 
 def fill_results(call: Call, value: float, ports: Ports = _core) -> object:
@@ -96,10 +123,14 @@ def _split(call: Call, value: Any) -> tuple[Any, Any]:
 
 
 def _taking(
-    call: Call, function: Function, exchange: Exchange, recompute: Callable[[Rows | None], Any]
+    call: Call,
+    function: Function,
+    withdraw: Callable[[], Claim | Absent],
+    exchange: Exchange,
+    recompute: Callable[[Rows | None], Any],
 ) -> Function:
     def rule(*args: Any, **kwargs: Any) -> Any:
-        claim = exchange.withdraw()
+        claim = withdraw()
         if isinstance(claim, Absent):
             residual = claim
         elif claim.held:

@@ -78,6 +78,7 @@ void PythonCall::call(const Element& element) {
   if (views_->is_any_held()) reclaim();
   // A ufunc runs no bytecode, so Python would not notice Ctrl-C by itself.
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  if (route_.calls_again && nb::cast<bool>((*route_.calls_again)())) call(element);
 }
 
 void PythonCall::leave() {

@@ -98,16 +98,18 @@ void bind_python_route(nb::module_& module) {
   nb::class_<R, Route>(module, "PythonRoute")
       .def(
           "__init__",
-          [](R* self, decltype(R::before_call) before_call, nb::object function, bool weak,
-             std::vector<Template> arguments, nb::typed<nb::tuple, nb::str, nb::ellipsis> keywords,
-             ArrayLibrary library, std::vector<bool> copied, decltype(R::copy) copy,
-             decltype(R::protect) protect, decltype(R::copy_back) copy_back, bool returns_result,
+          [](R* self, decltype(R::before_call) before_call, decltype(R::calls_again) calls_again,
+             nb::object function, bool weak, std::vector<Template> arguments,
+             nb::typed<nb::tuple, nb::str, nb::ellipsis> keywords, ArrayLibrary library,
+             std::vector<bool> copied, decltype(R::copy) copy, decltype(R::protect) protect,
+             decltype(R::copy_back) copy_back, bool returns_result,
              std::optional<Template> returned, nb::object settled, R::Finish finish,
              decltype(R::refuse_moved) refuse_moved, std::optional<R::Scope> enter_scope,
              R::Scope enter_debug_scope, Function<bool()> free_views,
              Function<void()> on_doorbell) {
             R& route = *new (self) R;
             route.before_call = std::move(before_call);
+            route.calls_again = std::move(calls_again);
             route.function = std::move(function);
             route.weak = weak;
             route.arguments = std::move(arguments);
@@ -130,10 +132,11 @@ void bind_python_route(nb::module_& module) {
             route.free_views = std::move(free_views);
             route.on_doorbell = std::move(on_doorbell);
           },
-          nb::kw_only(), "before_call"_a.none(), "function"_a, "weak"_a, "arguments"_a,
-          "keywords"_a, "library"_a, "copied"_a, "copy"_a, "protect"_a, "copy_back"_a,
-          "returns_result"_a, "returned"_a.none(), "settled"_a, "finish"_a, "refuse_moved"_a,
-          "enter_scope"_a.none(), "enter_debug_scope"_a, "free_views"_a, "on_doorbell"_a);
+          nb::kw_only(), "before_call"_a.none(), "calls_again"_a.none(), "function"_a, "weak"_a,
+          "arguments"_a, "keywords"_a, "library"_a, "copied"_a, "copy"_a, "protect"_a,
+          "copy_back"_a, "returns_result"_a, "returned"_a.none(), "settled"_a, "finish"_a,
+          "refuse_moved"_a, "enter_scope"_a.none(), "enter_debug_scope"_a, "free_views"_a,
+          "on_doorbell"_a);
 }
 
 }  // namespace jaxcb

@@ -41,6 +41,7 @@ struct PythonRoute final : Route {
   Outcome run(const Frame& frame) override;
 
   std::optional<Function<void()>> before_call;  ///< Runs before any argument is copied.
+  std::optional<Function<bool()>> calls_again;  ///< Asked after each call.
   nb::object function;
   bool weak;                        ///< `function` is a weak reference.
   std::vector<Template> arguments;  ///< Positional ones, then those in `keywords`.

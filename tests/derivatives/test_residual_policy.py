@@ -114,6 +114,21 @@ def test_a_solver_does_not_run_at_another_branchs_values(method, indices):
     assert (of_f, of_g) == ({10, 11, 12, 13}, {20, 21, 22, 23})
 
 
+@pytest.mark.parametrize("method", [*VMAP_METHODS, "executor"])
+def test_one_callback_in_several_branches_solves_once_in_each(method):
+    def program(f):
+        branches = [lambda x: f(x + 10), lambda x: f(jnp.sin(-x) * 0 + x + 20), lambda x: f(x + 30)]
+        slope = jax.grad(lambda x, index: lax.switch(index, branches, x))
+        return jax.jit(jax.vmap(slope))(jnp.arange(4.0), jnp.array([0, 1, 2, 1]))
+
+    points = set()
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        options = {"vmap_method": "expand_dims", "executor": pool}
+        f = logarithm(points, **options if method == "executor" else {"vmap_method": method})
+        assert_close(program(f), program(jnp.log))
+    assert points == {base + x for base in (10, 20, 30) for x in range(4)}
+
+
 def test_a_pullback_of_zeros_gives_zeros_and_runs_nothing():
     points = set()
     pullback = jax.vjp(logarithm(points), 2.0)[1]
