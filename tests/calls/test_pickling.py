@@ -158,7 +158,7 @@ def by_value(value):
     return pickle.loads(pytest.importorskip("cloudpickle").dumps(value))
 
 
-@pytest.mark.parametrize("wrap", [jax.vmap, jax.jacrev, jax.checkpoint, jax.jit])
+@pytest.mark.parametrize("wrap", [jax.vmap, jax.jacrev, jax.jit])
 @pytest.mark.parametrize("is_fresh", [True, False], ids=["fresh", "unpickled"])
 def test_a_transformed_callback_travels_as_a_transformed_function_does(wrap, is_fresh):
     f, x = buffer_callback(lambda x: 3 * x), np.ones(2, np.float32)

@@ -237,7 +237,8 @@ def remember_tail(x):
         remember(x[1:])
 
 
-def test_an_array_that_goes_through_objmode_is_a_copy_or_an_error():
+def test_an_array_that_goes_through_objmode_is_a_copy_or_an_error(monkeypatch):
+    monkeypatch.setitem(globals(), "HISTORY", [])  # The first is frozen, and so cannot be searched.
     kernel = numba.njit(lambda x, out: (remember_tail(x), out.fill(0))[1])
     run(jax.vmap(buffer_callback(kernel, copy_inputs=True)), jnp.arange(6.0).reshape(2, 3))
     with raises_in_call(CallbackError, "kept a reference to x"):
@@ -248,8 +249,12 @@ def test_an_array_that_goes_through_objmode_is_a_copy_or_an_error():
 
 def test_a_recompiled_kernel_or_rule_runs_its_new_code(request):
     rate = 2.0
-    kernel = numba.njit(lambda x, out: out.fill(rate * x[()]))
-    rule = numba.njit(lambda primals, cotangent, out: out.x.fill(rate * cotangent[()]))
+    kernel = numba.njit(lambda x: np.float32(rate * x[()]))
+
+    @numba.njit
+    def rule(primals, cotangent, out):
+        out.x[()] = rate * cotangent[()]
+
     f = buffer_callback(kernel)
     f.def_vjp(rule)
     compiled = jax.jit(jax.value_and_grad(f))

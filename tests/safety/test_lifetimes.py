@@ -306,11 +306,11 @@ def test_a_collection_frees_a_finished_call_and_asks_jax_nothing_itself():
     f(ones, offset).block_until_ready()
     f(slow(slow(ones)), offset).block_until_ready()
     reference, offset, asked = weakref.ref(offset), None, []
-    assert programs._queued
+    programs._queued[-1][0].block_until_ready()
     sys.setprofile(lambda frame, event, function: asked.append(frame.f_code.co_name))
     gc.collect()
     sys.setprofile(None)
-    assert "_before_collection" in asked and "_drop_finished" not in asked
+    assert "_before_collection" in asked and "_drop_finished" not in asked, asked
     assert reference() is None
     """
     run_script(SLOW_INPUT + code)
