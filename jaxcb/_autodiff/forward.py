@@ -9,7 +9,7 @@ from typing import Self
 
 import jax
 
-from jaxcb._autodiff.rule import CodeRule, ForwardPass, Point, Rule
+from jaxcb._autodiff.rule import CodeRule, ForwardPass, Point, Rule, declared
 from jaxcb._autodiff.values import conform
 from jaxcb._model.operation import Call, Port
 from jaxcb._model.parameters import Label
@@ -56,7 +56,8 @@ class ForwardRule(CodeRule):
                 for index, port in enumerate(own.operands)
             ),
         )
-        return calls.making(own, self.store)
+        # One store for all, so that what an older `def_fwd` has left goes with the next gradient.
+        return calls.making(own, [self, *declared(call.origin, ForwardRule)][-1].store)
 
 
 def declared_beside(rule: Rule, origin: Origin) -> ForwardRule | None:
