@@ -17,6 +17,7 @@ nav:
   - Errors and checks: errors.md
   - GPUs: gpus.md
   - Machine code: native.md
+  - Recipes: recipes.md
   - Sharp bits: sharp-bits.md
   - Moving to jaxcb: moving.md
   - Benchmarks: benchmarks.md
@@ -41,6 +42,7 @@ plugins:
             docstring_options:
               warn_unknown_params: false
             filters: ["!^_", "^__dlpack"]
+            heading_level: 3
             members_order: source
             show_overloads: false
             show_root_heading: true

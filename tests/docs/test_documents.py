@@ -56,6 +56,7 @@ def test_the_ensemble_example():
     example = [sys.executable, ROOT / "examples" / "calibrate.py"]
     done = subprocess.run(example, capture_output=True, text=True, cwd=ROOT / "examples")
     assert done.returncode == 0, done.stderr
+    assert "estimated rates" in done.stdout
     assert "48/48" in done.stderr
     assert "OverflowError: the model is unstable" in done.stderr
 
