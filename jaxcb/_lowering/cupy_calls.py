@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -38,9 +37,16 @@ def launch(
         options = _with_axes(call, kernel, inputs, options)
     if not kernel.uses_positions:
         call, operands = _aligned(call, inputs, operands, batch_rank)
+    target = kernel.target
+    if kernel.parameters and any(map(_is_output, inputs)):
+        target = _reading_first(call, kernel, inputs)
+
+    def run(*arrays: Any) -> None:
+        target(*arrays, **options)
+
     callee = dataclasses.replace(
         call.callee,
-        function=PythonFunction.spreading(functools.partial(kernel.target, **options)),
+        function=PythonFunction.spreading(run),
         vmap_method=_vmap_method(call, kernel),
         # A platform's function inherits these from the callback's own, which may be NumPy code.
         arrays="auto",
@@ -83,6 +89,36 @@ def _arguments(call: Call, kernel: CuPyFunction) -> tuple[list[Node], dict[str, 
 
 def _is_output(node: Node) -> bool:
     return isinstance(node, Output)
+
+
+def _reading_first(call: Call, kernel: CuPyFunction, inputs: Sequence[Node]) -> Any:
+    """A twin that may overwrite inputs. In a kernel they are references, which a write changes."""
+    target = kernel.target
+    shared = [p for p, node in zip(target.in_params, inputs, strict=True) if _is_output(node)]
+    if kernel.reduces or any(p.raw for p in (*shared, *target.out_params)):
+        raise TypeError(
+            f"{call}: {target.name} would overwrite its input {shared[0].name} while other threads "
+            "still read it. Give the result memory of its own, without inplace or "
+            "input_output_aliases."
+        )
+
+    def declared(parameters: Sequence[Any]) -> str:
+        return ",".join(
+            f"{'raw' * p.raw} {p.ctype if p.dtype is None else np.dtype(p.dtype)} {p.name}"
+            for p in parameters
+        )
+
+    saved = "".join(f"const auto _old_{p.name} = {p.name};" for p in shared)
+    shadows = "".join(f"const auto {p.name} = _old_{p.name};" for p in shared)
+    return type(target)(
+        declared(target.in_params),
+        declared(target.out_params),
+        f"{saved} {{ {shadows}\n{target.operation}\n; }}",
+        target.name,
+        target.reduce_dims,
+        target.preamble,
+        **target.kwargs,
+    )
 
 
 def _vmap_method(call: Call, kernel: CuPyFunction) -> str | None:

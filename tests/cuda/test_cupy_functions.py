@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 
 import jaxcb
 from jaxcb import buffer_callback
@@ -82,6 +83,14 @@ def test_so_it_does_as_a_platforms_function(axpy, launches, options):
 def test_a_ufunc_gives_its_own_types(cupy, name, args):
     found = jax.jit(buffer_callback(getattr(cupy, name)))(*args)
     assert_close(found, getattr(jnp, name)(*args), 1e-3)
+
+
+def test_a_special_function_beside_scipys(cupy):
+    import cupyx.scipy.special
+
+    gamma = buffer_callback(scipy.special.gamma)
+    gamma.def_platform("cuda")(cupyx.scipy.special.gamma)
+    assert_close(gamma(4 * random(3)), scipy.special.gamma(np.asarray(4 * random(3))))
 
 
 def test_the_types_of_every_ufunc_are_those_that_cupy_picks(cupy):
@@ -215,6 +224,25 @@ def test_in_place_with_no_copy(cupy, way, launches):
     result, count = launches(jax.jit(jax.vmap(f, (None, 0)), donate_argnums=1), x, u)
     assert_close(result, expected)
     assert (count, result.unsafe_buffer_pointer()) == (1, address)
+
+
+def test_a_kernel_reads_the_old_values_of_the_inputs_that_it_overwrites(cupy, launches):
+    code = "u = SUM; v = a - b // A comment."
+    inputs, preamble = "T a, T b, raw float32 table", "#define SUM a + b + table[1]"
+    kernel = cupy.ElementwiseKernel(inputs, "T u, T v", code, preamble=preamble)
+    a, b = random(3), random(3, seed=1)
+    result, count = launches(buffer_callback(kernel, inplace=("b", "a")), a, b, a)
+    assert_close(result, (a + b + a[1], a - b))
+    assert count == 1
+    reverse = cupy.ElementwiseKernel("raw T x", "T y", "y = x[2 - i]")
+    with pytest.raises(TypeError, match="would overwrite its input x"):
+        buffer_callback(reverse, inplace="x")(a)
+
+
+def test_outputs_in_place_come_back_in_the_order_of_inplace(cupy):
+    kernel = cupy.ElementwiseKernel("T step", "T u, T v", "u += step; v -= step")
+    u, v = random(3), random(3, seed=1)
+    assert_close(buffer_callback(kernel, inplace=("v", "u"))(1, u, v), (v - 1, u + 1))
 
 
 def test_what_cannot_be_launched_is_refused(cupy, dot):

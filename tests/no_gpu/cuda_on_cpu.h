@@ -16,6 +16,7 @@
 #define __shared__ static
 #undef __launch_bounds__
 #define __launch_bounds__(...)
+#define __noinline__
 #define __CUDACC_VER_MAJOR__ 13
 
 #define __syncthreads wait_for_block
@@ -71,6 +72,9 @@ template <class A, class B, class T = CommonNumber<A, B>>
 T max(A a, B b) {
   return T(a) > T(b) || b != b ? T(a) : T(b);
 }
+
+inline double sinpi(double x) { return sin(M_PI * remainder(x, 2)); }
+inline double cospi(double x) { return cos(M_PI * remainder(x, 2)); }
 
 template <class To, class From>
 To same_bits(From from) {
