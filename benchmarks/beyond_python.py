@@ -1,6 +1,11 @@
 """Machine code that the handler calls by itself: Numba kernels, ufuncs and C functions."""
 
+import ctypes
 import functools
+import os
+import pathlib
+import subprocess
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +19,8 @@ import jaxcb
 
 from contenders import PURE, in_fori_loop, peers_calling
 from timing import Case
+
+FFI = "a jax.ffi handler"
 
 
 @numba.njit
@@ -35,15 +42,26 @@ def _native_negation() -> Callable[[Any], Any]:
     )
 
 
+def _ffi_negation() -> Callable[[Any], Any]:
+    source = pathlib.Path(__file__).with_name("negate_handler.cc")
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-std=c++17", "-O3", "-DNDEBUG", "-shared", "-fPIC", "-isystem"]
+        command = [os.environ.get("CXX", "c++"), *flags, jax.ffi.include_dir(), source]
+        subprocess.run([*command, "-o", library := f"{folder}/negate.so"], check=True)
+        jax.ffi.register_ffi_target("negate", jax.ffi.pycapsule(ctypes.CDLL(library).Negate))
+    return lambda x: jax.ffi.ffi_call("negate", x)(x)
+
+
 def cases() -> Iterator[Case]:
     x = jnp.linspace(0.1, 1, 16)
-    counts = {"jaxcb": 100_001, "limit": 100_001, PURE: 101}
+    counts = {"jaxcb": 100_001, FFI: 100_001, "limit": 100_001, PURE: 101}
     for title, ours, function, twin in (
         ("Numba kernel", jaxcb.buffer_callback(_negate), _negate, jnp.negative),
         ("np.negative", jaxcb.buffer_callback(np.negative), np.negative, jnp.negative),
         ("C function", _native_negation(), _negate, jnp.negative),
     ):
-        steps = {"jaxcb": ours, **peers_calling(function, x.size), "limit": twin}
+        rival = {FFI: _ffi_negation()} if title == "C function" else {}
+        steps = {"jaxcb": ours, **peers_calling(function, x.size), **rival, "limit": twin}
         runs = {name: in_fori_loop(f, x, counts.get(name, 10_001)) for name, f in steps.items()}
         yield Case(f"{title}, in fori_loop", runs, -x, count=10_001, counts=counts)
 

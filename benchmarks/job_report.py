@@ -1,6 +1,8 @@
 """Measures the time, the memory and the solver's runs of each job, as a table and a plot."""
 
+import ctypes
 import functools
+import gc
 import pathlib
 import tempfile
 from collections.abc import Callable
@@ -41,8 +43,14 @@ def _count_runs(job: Callable[..., Any], contender: str) -> int:
 
 
 def _peak_growth(title: str, contender: str) -> float:
+    # Another instance of the job first loads and compiles whatever is done only once, such as a
+    # Numba kernel that one contender compiles with the program and another at its first call.
+    jax.block_until_ready(JOBS[title][0](contender, _unchanged)())
+    jax.clear_caches()
     program = JOBS[title][0](contender, _unchanged)
     program.func.lower(*program.args).compile()
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     # Linux can forget the peak that building the program has set.
     pathlib.Path("/proc/self/clear_refs").write_text("5")
     before = peak_bytes()

@@ -62,8 +62,9 @@ def compare(cases: Iterable[Case], rounds: int) -> None:
             row["Speed-up"] = f"{min(rivals) / times['jaxcb']:.2f}×"
         if "limit" in times:
             row["Over the limit"] = f"{times['jaxcb'] / times['limit']:.2f}×"
-        rows.append([*row.values()])
-    print_table([*row], rows)
+        rows.append(row)
+    header = max(rows, key=len)
+    print_table([*header], [[row.get(column, "") for column in header] for row in rows])
 
 
 def number(value: float) -> str:

@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxcb
 
-from contenders import Function, negations
+from contenders import BUFFER, PURE, Function, negations
 from timing import Case, best_times, number, print_table
 
 X = jnp.ones(16)
@@ -28,6 +29,21 @@ def cases() -> Iterator[Case]:
     steps = negations(X.size) | {"limit": jax.lax.neg}
     runs = {name: _lowering(_chain(step), X) for name, step in steps.items()}
     yield Case("tracing and lowering 300 call sites", runs, X.shape, unit="ms")
+
+    # JAXbind takes no array by keyword.
+    like = jax.ShapeDtypeStruct(X.shape, X.dtype)
+    by_keyword = {
+        "jaxcb": lambda x: steps["jaxcb"](x=x),
+        PURE: lambda x: jax.pure_callback(_by_keyword, like, x=x, vmap_method="sequential"),
+        BUFFER: lambda x: steps[BUFFER](x=x),
+        "limit": jax.lax.neg,
+    }
+    runs = {name: _lowering(_chain(step), X) for name, step in by_keyword.items()}
+    yield Case("the same, with the argument by keyword", runs, X.shape, unit="ms")
+
+
+def _by_keyword(x: Any) -> Any:
+    return np.negative(np.asarray(x))
 
 
 def _gradient_over(count: int) -> Callable[[], Any]:
