@@ -1,7 +1,7 @@
 """Random rules, options and transformations, against a twin in jax.numpy.
 
 It compares the numbers, the points at which the function runs, and the residuals that stay alive.
-`JAXCB_EXAMPLES=2000 pytest <this file> --hypothesis-seed=N` searches further.
+`JAXCB_SEEDS=1000:3000 pytest <this file>` searches further.
 """
 
 import concurrent.futures
@@ -9,14 +9,13 @@ import functools
 import os
 import pickle
 import weakref
+from random import Random
 
 import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, assume, given, settings
-from hypothesis import strategies as st
 from jax import lax
 
 from jaxcb import buffer_callback
@@ -27,7 +26,8 @@ from support import VMAP_METHODS, assert_close, random, run
 
 pytestmark = pytest.mark.usefixtures("x64")
 
-EXAMPLES = int(os.environ.get("JAXCB_EXAMPLES", 0))
+SEEDS = range(*map(int, os.environ.get("JAXCB_SEEDS", "0:30").split(":")))
+EXTRAS = ("executor", "nan_on", "declared again", "pickled")
 #: More than the runs whose residuals are kept.
 LATER_GRADIENTS = 45
 
@@ -95,12 +95,12 @@ STRUCTURES = [jax.jit, jax.checkpoint, t.scan, cond, switch, while_loop]
 STRUCTURES += [vmap_three, vmap_three, t.vmap_x]
 
 
-@st.composite
-def stacks(draw):
+def draw_stack(draw):
     """From the innermost transformation to the outermost."""
-    derivative = draw(st.sampled_from(FORWARD + REVERSE))
-    inside, outside = (draw(st.lists(st.sampled_from(STRUCTURES), max_size=n)) for n in (3, 2))
-    assume(derivative in FORWARD or while_loop not in inside)
+    derivative = draw.choice(FORWARD + REVERSE)
+    inside, outside = (draw.choices(STRUCTURES, k=draw.randint(0, 2)) for _ in range(2))
+    # JAX has no reverse mode for a while_loop.
+    inside = [s for s in inside if derivative in FORWARD or s is not while_loop]
     return [*inside, derivative, *outside]
 
 
@@ -128,23 +128,14 @@ def assert_residuals_are_let_go(f):
     assert sum(tape.thread in working for tape in recorded.tapes) <= 1
 
 
-@settings(
-    max_examples=EXAMPLES or 30,
-    derandomize=not EXAMPLES,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-@given(
-    rule=st.sampled_from(list(RULES)),
-    stack=stacks(),
-    method=st.sampled_from(VMAP_METHODS),
-    signature=st.sampled_from([None, "(),()->()"]),
-    extras=st.sets(st.sampled_from(["executor", "nan_on", "declared again", "pickled"])),
-    shape=st.sampled_from([(), (2,)]),
-)
-@pytest.mark.timeout(3600)
-def test_random_programs(rule, stack, method, signature, extras, shape):
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_programs(seed):
+    draw = Random(seed)
+    rule, stack, method = draw.choice(list(RULES)), draw_stack(draw), draw.choice(VMAP_METHODS)
+    signature, shape = draw.choice([None, "(),()->()"]), draw.choice([(), (2,)])
+    extras = [extra for extra in EXTRAS if draw.random() < 0.3]
+    print(rule, method, signature, shape, extras, [transform.__name__ for transform in stack])
+
     recorded.clear()
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         f = buffer_callback(
