@@ -97,6 +97,8 @@ class ExecutorSource:
                         f"({self._pool.failure!r}). Make a new executor in each call of it."
                     )
             assert self._pool is not None
+            if self.factory is None:  # It gets another chance, since it may have mended itself.
+                self._pool.failure = None
             return self._pool
 
     def discard(self, pool: Pool, error: Exception) -> None:
@@ -147,9 +149,9 @@ class Recovery:
 
     def refused(self, pool: Pool, error: Exception) -> None:
         """For an executor that will not take a task. It returns if the factory can replace it."""
-        if isinstance(error, RuntimeError) and self._source.factory:
+        if isinstance(error, RuntimeError):
             self._source.discard(pool, error)
-            if pool.has_accepted:
+            if self._source.factory and pool.has_accepted:
                 return
         raise self._refusal(pool, error, self._remedy_for_death(error)) from error
 

@@ -26,7 +26,7 @@ class Library:
         return True
 
     def enter_scope(self, device_id: int, stream: int) -> Any:
-        """Prepares for one visit to the handler. Returns None, or what to call `__exit__` on."""
+        """Prepares for one frame of the handler. Returns None, or what to call `__exit__` on."""
         return None
 
     def as_array(self, value: Any) -> Any:
