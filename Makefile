@@ -24,8 +24,8 @@ PIP_INSTALL = $(PIP) --python $(1) install --quiet --no-compile
 # JAX anew unless the first may keep it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: environments demo test test-newest test-cuda test-gpu test-docs test-package sanitize lint bench \
-	bench-cupy bench-gpu docs notebooks clean
+.PHONY: environments demo test test-newest test-torch test-pretrained test-cuda test-gpu test-docs \
+	test-package sanitize lint bench bench-cupy bench-gpu docs notebooks clean
 .SECONDARY:
 .DELETE_ON_ERROR:
 
@@ -33,7 +33,7 @@ demo: .venv-demo/jaxcb
 	.venv-demo/bin/python examples/demo.py
 
 environments: .venv-lint/dependencies build/cupy13 \
-	$(patsubst %,.venv-%/jaxcb,demo test newest test-cuda compiler docs)
+	$(patsubst %,.venv-%/jaxcb,demo test newest test-torch test-cuda compiler docs)
 
 test: .venv-test/jaxcb
 	.venv-test/bin/$(PYTEST)
@@ -41,11 +41,20 @@ test: .venv-test/jaxcb
 test-newest: .venv-newest/jaxcb
 	.venv-newest/bin/$(PYTEST)
 
+# A recent PyTorch with the oldest JAX, and the oldest PyTorch with the newest JAX.
+test-torch: .venv-docs/jaxcb .venv-test-torch/jaxcb
+	.venv-docs/bin/$(PYTEST) tests/pytorch
+	.venv-test-torch/bin/$(PYTEST) tests/pytorch
+
+# It downloads distilgpt2.
+test-pretrained: .venv-docs/jaxcb
+	.venv-docs/bin/pytest -q $(PYTEST_FLAGS) tests/pretrained
+
 # The parts of the CUDA path that run without a GPU; the suite through CuPy 14 on a stand-in for one,
 # and a part through CuPy 13; and the suite through the host route.
 test-cuda: export JAX_PLATFORMS = cpu
 test-cuda: .venv-test-cuda/jaxcb .venv-compiler/jaxcb .venv-test/jaxcb build/cupy13
-	.venv-test-cuda/bin/$(PYTEST) tests/cuda tests/pytorch
+	.venv-test-cuda/bin/$(PYTEST) tests/cuda
 	.venv-compiler/bin/$(PYTEST) tests/cuda/test_compiler.py
 	.venv-test-cuda/bin/$(PYTEST) --platform no-gpu tests/gpu $(BEHAVIOUR)
 	PYTHONPATH=$(CURDIR)/build/cupy13 .venv-test-cuda/bin/$(PYTEST) --platform no-gpu $(USES_OF_CUPY)
@@ -116,6 +125,15 @@ $(PIP):
 		$$($(PIP) --python $(@D) freeze | sed -n 's/^jax.cuda13.plugin==/jax==/p')
 	touch $@
 
+# PyPI's builds of PyTorch for Linux come with gigabytes of CUDA. This version needs Python 3.13 or
+# earlier.
+.venv-test-torch/dependencies: pyproject.toml | $(PIP)
+	rm -rf $(@D)
+	micromamba create -q -y -p $(CURDIR)/$(@D) -c conda-forge "pytorch=2.6=cpu_generic*" \
+		python=$$($(NEWEST_PYTHON) -c "import sysconfig; print(sysconfig.get_python_version())")
+	$(call PIP_INSTALL,$(@D)) --group test-torch jax
+	touch $@
+
 # Environments with the same Python share one build.
 build/wheel-%: $(SOURCES) | $(PIP)
 	rm -rf $@ && $(PYTHON_OF) -m venv --without-pip $@/builder
@@ -127,7 +145,8 @@ jaxcb/_core.pyi: build/wheel-default
 
 INSTALL_WHEEL = $(call PIP_INSTALL,$(@D)) --no-deps --force-reinstall $</*.whl && touch $@
 
-.venv-newest/jaxcb .venv-compiler/jaxcb: .venv-%/jaxcb: build/wheel-newest .venv-%/dependencies
+.venv-newest/jaxcb .venv-compiler/jaxcb .venv-test-torch/jaxcb: .venv-%/jaxcb: \
+		build/wheel-newest .venv-%/dependencies
 	$(INSTALL_WHEEL)
 
 .venv-%/jaxcb: build/wheel-default .venv-%/dependencies

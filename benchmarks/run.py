@@ -21,7 +21,7 @@ MODULES_OF_CASES = {
     "pytorch": "pytorch",
     "tracing": "tracing",
 }
-CPU_PARTS = ["jobs", *MODULES_OF_CASES, "memory", "operands"]
+CPU_PARTS = ["jobs", *MODULES_OF_CASES, "gpt2", "memory", "operands"]
 
 
 def describe_machine() -> str:
@@ -44,6 +44,9 @@ def run_on_cpu(parts: list[str], rounds: int, plot: str | None) -> None:
             compare(importlib.import_module(module).cases(), rounds)
     if "tracing" in parts:
         importlib.import_module("tracing").growth(rounds)
+    if "gpt2" in parts:
+        compare(importlib.import_module("gpt2").cases(), min(rounds, 7))
+        importlib.import_module("gpt2").peak_memory()
     if "memory" in parts:
         importlib.import_module("footprint").peak_memory()
         importlib.import_module("footprint").leaks()

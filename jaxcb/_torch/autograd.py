@@ -6,13 +6,14 @@ Values are by position, and what is absent is zero.
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch.autograd import forward_ad
-from torch.autograd.graph import _engine_run_backward
+from torch.autograd.graph import _engine_run_backward, get_gradient_edge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from jaxcb._base.errors import CallbackError
@@ -96,36 +97,49 @@ class Graph:
                 accumulate_grad=False,
             )
         found = {i: value for i, value in zip(wanted, values, strict=True) if value is not None}
+        for index, sink in written.items():  # An input may be an output too.
+            found[index] = sink.add_(found[index]) if index in found else sink
         if len(found) < len(wanted):
             recording.check_inputs(found, [self.inputs[i] for i in wanted if i not in found])
-        return found | written
+        return found
 
 
 @contextlib.contextmanager
 def _sinking(outputs: Sequence[Any], inputs: Sequence[Any], sinks: Tensors) -> Iterator[Tensors]:
-    """Otherwise all the gradients would exist twice at the end of the pass.
+    """Adds each part of a gradient to its sink, and hides it from autograd. Yields the sinks used.
 
-    Other passes may reach the same leaves: one within a `backward`, or another thread's.
+    Otherwise all the gradients would exist twice at the end, and a tied weight's four times.
     """
     written: Tensors = {}
     thread, passes = threading.get_ident(), []
+    targets = {
+        get_gradient_edge(inputs[index]).node: index
+        for index in sinks
+        if inputs[index].requires_grad and not inputs[index]._backward_hooks
+    }
 
     def note_pass(cotangent: Any) -> None:
         if threading.get_ident() == thread:
             passes.append(torch._C._current_graph_task_id())
 
-    def sink(index: int) -> Callable[[Any], Any]:
-        def write(gradient: Any) -> Any:
-            is_own = passes and passes[0] == torch._C._current_graph_task_id()
-            if not is_own or gradient is None or gradient.layout is not torch.strided:
-                return None
-            written[index] = sinks[index].copy_(gradient)
-            return gradient.new_zeros(()).expand(gradient.shape)
-
-        return write
+    def divert(places: Mapping[int, int], parts: Sequence[Any], cotangents: Any) -> Any:
+        # Another pass may run the same node: one within a `backward`, or another thread's.
+        if not passes or passes[0] != torch._C._current_graph_task_id():
+            return None
+        left = list(parts)
+        for place, index in places.items():
+            part, left[place] = left[place], None
+            if part is not None and index in written:
+                written[index].add_(part)
+            elif part is not None:
+                sink = sinks[index]
+                written[index] = sink.zero_().add_(part) if part.is_sparse else sink.copy_(part)
+        return tuple(left)
 
     handles = [output.register_hook(note_pass) for output in outputs]
-    handles += [inputs[i].register_hook(sink(i)) for i in sinks if inputs[i].requires_grad]
+    for node, edges in _nodes(outputs):
+        if places := {i: targets[edge[0]] for i, edge in enumerate(edges) if edge[0] in targets}:
+            handles.append(node.register_hook(functools.partial(divert, places)))
     try:
         yield written
     finally:
@@ -160,20 +174,22 @@ def _recorded(tensor: Any) -> Any:
     return (tensor.clone() if is_dual else tensor.detach()).requires_grad_()
 
 
+def _nodes(outputs: Sequence[Any]) -> Iterator[tuple[Any, Sequence[Any]]]:
+    """Each node of a graph, with its edges."""
+    pending: list[Any] = [getattr(output, "grad_fn", None) for output in outputs]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            edges = node.next_functions
+            pending += [earlier for earlier, _ in edges]
+            yield node, edges
+
+
 def _custom_nodes(outputs: Sequence[Any]) -> list[Any]:
     """Those of `autograd.Function`s, in Python or C++, and of custom operators."""
-    found, seen = [], set()
-    pending = [getattr(output, "grad_fn", None) for output in outputs]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-            if (
-                isinstance(node, torch.autograd.function.BackwardCFunction)
-                or "CppNode" in node.name()
-            ):
-                found.append(node)
-    return found
+    in_python = torch.autograd.function.BackwardCFunction
+    return [x for x, _ in _nodes(outputs) if isinstance(x, in_python) or "CppNode" in x.name()]
 
 
 @contextlib.contextmanager

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from twins import X, assert_like_a_first_call, gradient_of, parameters_of, to_jax, torch, twin_of
 
 from jaxcb import CallbackError, torch_callback
 
 from support import Type, assert_close, raises_in_call, random, run
+from twins import X, assert_like_a_first_call, gradient_of, parameters_of, to_jax, torch, twin_of
 
 pytestmark = pytest.mark.cpu_only
 nn, grad = torch.nn, torch.autograd.grad

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from twins import X, parameters_of, to_jax, torch, twin_of
 
 import jaxcb
 from jaxcb import torch_callback
 
 from support import VMAP_METHODS, Type, assert_close, eager_and_jit, raises_in_call, run
+from twins import X, parameters_of, to_jax, torch, twin_of
 
 pytestmark = pytest.mark.cpu_only
 nn = torch.nn

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from twins import assert_like_a_first_call, parameters_of, torch
 
 from jaxcb import torch_callback
 
 from support import assert_close, random, run, run_script
+from twins import assert_like_a_first_call, parameters_of, torch
 
 pytestmark = pytest.mark.cpu_only
 nn = torch.nn
@@ -71,6 +71,21 @@ def test_large_gradients(copies):
     module = wide()
     net, x = torch_callback(module, copy_inputs=copies), np.array(random((192,)))
     assert_like_a_first_call(net, module, 0.01, x)
+
+
+def test_a_large_gradient_in_several_parts():
+    def f(np, table, ids):
+        rows = table[ids] if np is jnp else nn.functional.embedding(ids, table, sparse=True)
+        return table, np.tanh(rows @ table.T), table * table
+
+    def gradient(g):
+        def loss(table):
+            return sum((part**2).sum() for part in g(table, jnp.array([3, 3, 5])))
+
+        return jax.jit(jax.grad(loss))(random((256, 128)) / 10)
+
+    found = gradient(torch_callback(lambda table, ids: f(torch, table, ids)))
+    assert_close(found, gradient(lambda table, ids: f(jnp, table, ids)), 1e-4)
 
 
 @pytest.mark.parametrize("method", ["sequential", "parallel", "expand_dims"])

@@ -9,11 +9,11 @@ import types
 import jax
 import numpy as np
 import pytest
-from twins import X, assert_like_a_first_call, gradient_of, parameters_of, to_jax, torch, twin_of
 
 from jaxcb import torch_callback
 
 from support import Type, assert_close, raises_in_call, run
+from twins import X, assert_like_a_first_call, gradient_of, parameters_of, to_jax, torch, twin_of
 
 pytestmark = pytest.mark.cpu_only
 nn = torch.nn

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
-from twins import parameters_of, to_jax, torch
 
 import jaxcb
 from jaxcb import CallbackError, torch_callback
 
 from support import VMAP_METHODS, Type, assert_close, eager_and_jit, raises_in_call, random, run
+from twins import parameters_of, to_jax, torch
 
 nn, functional = torch.nn, torch.nn.functional
 

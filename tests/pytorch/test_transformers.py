@@ -4,11 +4,11 @@ import jax
 import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
-from twins import gradient_of, parameters_of, to_jax, torch, twin_of
 
 from jaxcb import torch_callback
 
 from support import assert_close
+from twins import gradient_of, parameters_of, to_jax, torch, twin_of
 
 pytestmark = pytest.mark.cpu_only
 

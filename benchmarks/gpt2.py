@@ -18,16 +18,16 @@ import jaxcb
 from footprint import in_new_process, peak_bytes
 from timing import Case, print_table
 
-TOKENS = np.random.default_rng(0).integers(0, 50257, (2, 128), np.int32)
+TOKENS = np.random.default_rng(0).integers(0, 50257, (1, 256), np.int32)
 CHECKED = "transformer.ln_f.bias"
 OPTIONS = {"default": {}, "copy_inputs=False": {"copy_inputs": False}}
 
 
-def _gpt2() -> Any:
+def _gpt2(**sizes: int) -> Any:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     transformers.logging.set_verbosity_error()
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6)).eval()
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, **sizes)).eval()
 
 
 def _params(model: Any) -> dict[str, jax.Array]:
@@ -71,9 +71,14 @@ def cases() -> Iterator[Case]:
         yield Case(f"gradient of GPT-2, {title}", runs, limit(), unit="ms")
 
 
-def _peaks_over_weights(case: dict[str, bool], contender: str) -> float:
+def _peak_over_weights(case: dict[str, bool], contender: str) -> float:
     """On a few tokens, so that the weights are what counts."""
-    model, tokens = _gpt2(), TOKENS[:1, :8]
+    _peak(_gpt2(n_embd=12), case, contender)  # Loads whatever is loaded once.
+    return _peak(_gpt2(), case, contender)
+
+
+def _peak(model: Any, case: dict[str, bool], contender: str) -> float:
+    tokens = TOKENS[:, :8]
     params = jax.block_until_ready(_params(model))
     if contender in OPTIONS:
         run = _in_jax(model, params, tokens, OPTIONS[contender], **case)
@@ -92,7 +97,7 @@ def peak_memory() -> None:
     rows = [
         [
             f"peak memory / GPT-2's weights, {title}",
-            *(f"{in_new_process(_peaks_over_weights, case, name):.2f}" for name in contenders),
+            *(f"{in_new_process(_peak_over_weights, case, name):.2f}" for name in contenders),
         ]
         for title, case in titles.items()
     ]
