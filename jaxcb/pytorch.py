@@ -22,7 +22,8 @@ def torch_callback(
 
     A module's callback takes a dict of parameters and buffers first. Those that it lacks are the
     module's own, and constant. Code that draws random numbers needs `rng_key=` in the call, a JAX
-    key. The function gets copies of its inputs, with int32 widened to int64.
+    key. The function gets copies of its inputs, with int32 widened to int64. A tensor serves as an
+    array. Strings arrive as they are, and so do integers and flags that it declares as such.
 
     Args:
         fn: A function of tensors that returns tensors, or a `torch.nn.Module`.

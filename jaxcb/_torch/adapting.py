@@ -55,7 +55,7 @@ class Adapter:
         if not any(issubclass(kind, _FOREIGN) for kind in kinds):
             return value
         if place == 0 and self._model is not None and isinstance(value, Mapping):
-            value = _less_own_weights(self._model, value)
+            value = _less_own_weights(self._model, value, declaration.callee.compute_dtype)
 
         def adapted(path: Any, leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
@@ -65,7 +65,9 @@ class Adapter:
         return jax.tree.map_with_path(adapted, value)
 
 
-def _less_own_weights(model: modules.Model, params: Mapping[str, Any]) -> dict[str, Any]:
+def _less_own_weights(
+    model: modules.Model, params: Mapping[str, Any], precision: Any
+) -> dict[str, Any]:
     """Those of the module's own `state_dict()` need no copy, and no place in a program."""
     with modules.SHARED_STATE:
         weights = model.layout().weights
@@ -75,6 +77,7 @@ def _less_own_weights(model: modules.Model, params: Mapping[str, Any]) -> dict[s
             if isinstance(value, torch.Tensor)
             and path in weights
             and modules.memory_of(value) == modules.memory_of(weights[path].own)
+            and (precision is None or dtypes.from_torch(value.dtype) == precision)
         }
     # If another name of a tied weight has another value, the call must see both to refuse them.
     others = params.keys() - own

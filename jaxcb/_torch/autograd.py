@@ -6,19 +6,18 @@ Values are by position, and what is absent is zero.
 from __future__ import annotations
 
 import contextlib
-import functools
-import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch.autograd import forward_ad
-from torch.autograd.graph import _engine_run_backward, get_gradient_edge
+from torch.autograd.graph import _engine_run_backward
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from jaxcb._base.errors import CallbackError
 from jaxcb._torch import modules
 from jaxcb._torch.recording import Recording, recordings
+from jaxcb._torch.sinks import Sinks, nodes_of
 
 Flat: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 Tensors: TypeAlias = dict[int, Any]
@@ -85,7 +84,7 @@ class Graph:
                 cotangents = {index: _recorded(value) for index, value in cotangents.items()}
                 stack.enter_context(_watching_custom_functions(self.name, outputs))
             if sinks:
-                written = stack.enter_context(_sinking(outputs, self.inputs, sinks))
+                written = stack.enter_context(Sinks(sinks).attached(outputs, self.inputs))
             # This is `torch.autograd.grad` less its own checks, which the engine makes again.
             values = _engine_run_backward(
                 tuple(outputs),
@@ -102,49 +101,6 @@ class Graph:
         if len(found) < len(wanted):
             recording.check_inputs(found, [self.inputs[i] for i in wanted if i not in found])
         return found
-
-
-@contextlib.contextmanager
-def _sinking(outputs: Sequence[Any], inputs: Sequence[Any], sinks: Tensors) -> Iterator[Tensors]:
-    """Adds each part of a gradient to its sink, and hides it from autograd. Yields the sinks used.
-
-    Otherwise all the gradients would exist twice at the end, and a tied weight's four times.
-    """
-    written: Tensors = {}
-    thread, passes = threading.get_ident(), []
-    targets = {
-        get_gradient_edge(inputs[index]).node: index
-        for index in sinks
-        if inputs[index].requires_grad and not inputs[index]._backward_hooks
-    }
-
-    def note_pass(cotangent: Any) -> None:
-        if threading.get_ident() == thread:
-            passes.append(torch._C._current_graph_task_id())
-
-    def divert(places: Mapping[int, int], parts: Sequence[Any], cotangents: Any) -> Any:
-        # Another pass may run the same node: one within a `backward`, or another thread's.
-        if not passes or passes[0] != torch._C._current_graph_task_id():
-            return None
-        left = list(parts)
-        for place, index in places.items():
-            part, left[place] = left[place], None
-            if part is not None and index in written:
-                written[index].add_(part)
-            elif part is not None:
-                sink = sinks[index]
-                written[index] = sink.zero_().add_(part) if part.is_sparse else sink.copy_(part)
-        return tuple(left)
-
-    handles = [output.register_hook(note_pass) for output in outputs]
-    for node, edges in _nodes(outputs):
-        if places := {i: targets[edge[0]] for i, edge in enumerate(edges) if edge[0] in targets}:
-            handles.append(node.register_hook(functools.partial(divert, places)))
-    try:
-        yield written
-    finally:
-        for handle in handles:
-            handle.remove()
 
 
 @contextlib.contextmanager
@@ -174,22 +130,10 @@ def _recorded(tensor: Any) -> Any:
     return (tensor.clone() if is_dual else tensor.detach()).requires_grad_()
 
 
-def _nodes(outputs: Sequence[Any]) -> Iterator[tuple[Any, Sequence[Any]]]:
-    """Each node of a graph, with its edges."""
-    pending: list[Any] = [getattr(output, "grad_fn", None) for output in outputs]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            edges = node.next_functions
-            pending += [earlier for earlier, _ in edges]
-            yield node, edges
-
-
 def _custom_nodes(outputs: Sequence[Any]) -> list[Any]:
     """Those of `autograd.Function`s, in Python or C++, and of custom operators."""
     in_python = torch.autograd.function.BackwardCFunction
-    return [x for x, _ in _nodes(outputs) if isinstance(x, in_python) or "CppNode" in x.name()]
+    return [x for x, _ in nodes_of(outputs) if isinstance(x, in_python) or "CppNode" in x.name()]
 
 
 @contextlib.contextmanager

@@ -20,8 +20,6 @@ from jaxcb._torch import adapting, modules, randomness, results, trial
 from jaxcb._torch.arguments import Arguments, Forms, is_inexact
 from jaxcb._torch.recording import InnerAutograd, recordings
 
-#: In bytes. Unless a trial has shown what the code changes, an input up to this size is copied.
-_SMALL = 2**16
 _LACKS_GRAD = re.compile(r"require.? grad|requires_grad")
 #: For how many seconds after a call has begun its generator states may serve the next call.
 _STATES_SERVE = 1e-4
@@ -122,7 +120,7 @@ class TorchFunction:
         def run(copies: bool | None) -> Any:
             given = list(leaves)
             for index, x in inputs.items():
-                is_likely = x.shape in self.written or not (self.is_known or x.nbytes > _SMALL)
+                is_likely = x.shape in self.written or not self.is_known
                 if is_likely if copies is None else copies:
                     given[index] = x.clone()
             args, kwargs = arguments.rebuilt(given)

@@ -27,6 +27,15 @@ def _store(out: Any, value: Any) -> bool:
     return is_alike
 
 
+def _has_dlpack(torch: Any, dtype: str) -> bool:
+    """PyTorch had its types of 8 bits long before it could exchange them."""
+    try:
+        torch.empty(1, dtype=getattr(torch, dtype), device="cpu").__dlpack__()
+    except (RuntimeError, BufferError):
+        return False
+    return True
+
+
 class _GradMode:
     """PyTorch's own context managers cost as much as a small operation."""
 
@@ -60,7 +69,9 @@ class Torch(Library):
             )
 
     def supports(self, dtype: DType) -> bool:
-        return dtypes.dlpack_code(dtype) is not None and hasattr(self.xp, dtype.name)
+        if dtypes.dlpack_code(dtype) is None or not hasattr(self.xp, dtype.name):
+            return False
+        return not dtype.name.startswith("float8") or _has_dlpack(self.xp, dtype.name)
 
     def enter_scope(self, device_id: int, stream: int) -> Any:
         if self._on_device or (self._records and self.xp.is_inference_mode_enabled()):

@@ -10,10 +10,10 @@ import pytest
 from jaxcb import torch_callback
 
 from support import assert_close, random, run, run_script
-from twins import assert_like_a_first_call, parameters_of, torch
+from twins import assert_like_a_first_call, gradient_of, parameters_of, torch
 
 pytestmark = pytest.mark.cpu_only
-nn = torch.nn
+nn, checkpoint = torch.nn, pytest.importorskip("torch.utils.checkpoint").checkpoint
 
 PEAKS = """
 import json, pathlib, torch
@@ -75,7 +75,11 @@ def test_large_gradients(copies):
 
 def test_a_large_gradient_in_several_parts():
     def f(np, table, ids):
-        rows = table[ids] if np is jnp else nn.functional.embedding(ids, table, sparse=True)
+        rows = (
+            table[ids]
+            if np is jnp
+            else torch.gather(table, 0, ids[:, None].expand(3, 128), sparse_grad=True)
+        )
         return table, np.tanh(rows @ table.T), table * table
 
     def gradient(g):
@@ -86,6 +90,23 @@ def test_a_large_gradient_in_several_parts():
 
     found = gradient(torch_callback(lambda table, ids: f(torch, table, ids)))
     assert_close(found, gradient(lambda table, ids: f(jnp, table, ids)), 1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 3}, {"scale_grad_by_freq": True}])
+def test_the_gradient_of_a_large_embedding(options):
+    module, ids = nn.Embedding(256, 128, **options), np.int32([[3, 5], [5, 0]])
+    net, expected = torch_callback(module), module(torch.tensor(ids)).cos().sum()
+    found = run(jax.grad(lambda params: jnp.cos(net(params, ids)).sum()), parameters_of(module))
+    assert_close(found, gradient_of(expected, module))
+
+
+def test_a_large_embedding_in_a_checkpoint():
+    def rows(table, ids):
+        return nn.functional.embedding(ids, table).cos().sum()
+
+    f = torch_callback(lambda *args: checkpoint(rows, *args, use_reentrant=False))
+    table, ids = random((256, 128)), jnp.array([3, 3, 5])
+    assert_close(jax.grad(f)(table, ids), jax.grad(lambda t: jnp.cos(t[ids]).sum())(table))
 
 
 @pytest.mark.parametrize("method", ["sequential", "parallel", "expand_dims"])

@@ -64,7 +64,11 @@ def test_inplace_fortran_order_and_zero_out():
 @pytest.mark.parametrize("shape", [(), (0,), (3,)])
 def test_dtypes(dtype, shape):
     x = jnp.ones(shape, dtype)
-    assert on_torch(lambda x: x.clone())(x).tobytes() == x.tobytes()
+    if dtype == "float8_e5m2" and torch.__version__ < (2, 7):
+        with pytest.raises(TypeError, match=r"which torch .* cannot hold"):
+            on_torch(lambda x: x.clone())(x)
+    else:
+        assert on_torch(lambda x: x.clone())(x).tobytes() == x.tobytes()
 
 
 def test_a_returned_conjugate_view_is_resolved():
