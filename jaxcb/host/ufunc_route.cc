@@ -108,7 +108,11 @@ class UfuncRoute final : public Route {
 
   /// If the loop fails, the frame is run from Python, which gives the error its usual form.
   Outcome run(const Frame& frame) override {
-    if (is_debugging() || !run_loop(frame)) return fallback_->run(frame);
+    if (is_debugging() || !run_loop(frame)) {
+      Frame alone = frame;  // SciPy's error settings hold only on this thread.
+      alone.pool = nullptr;
+      return fallback_->run(alone);
+    }
     try {
       this_thread().signals.check();
       return std::nullopt;

@@ -154,6 +154,16 @@ def test_errstate_raises(inline):
     assert inline(gamma, jnp.zeros(3))[0] == np.inf
 
 
+def test_scipys_errstate_raises_for_any_element_of_a_parallel_batch(inline):
+    gamma = buffer_callback(scipy.special.gammaln, vmap_method="parallel")
+    for singular in range(0, 4000, 250):
+        x = np.ones(4000, "f4")
+        x[singular] = 0
+        with scipy.special.errstate(singular="raise"):  # noqa: SIM117
+            with raises_in_call(scipy.special.SpecialFunctionError, "singularity"):
+                inline(gamma, x)
+
+
 def test_an_exception_from_a_loop_names_its_element():
     power = buffer_callback(np.power, vmap_method="sequential")
     with pytest.raises(JAX_ERRORS, match=r"(?s)on batch element 2 .*negative integer powers"):
