@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import inspect
 import math
-import platform
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,12 +17,10 @@ from jaxcb._model import nodes, pointers
 from jaxcb._model.native_function import NativeFunction, wrong_dtype
 from jaxcb._model.operation import Call
 from jaxcb._model.parameters import arrange
+from jaxcb._routes import convention
 from jaxcb._routes.route import Route, Setting
 
 _MOST_ARGUMENTS = 32
-# Apple's Arm convention packs narrow integers on the stack, which takes knowing their widths.
-_IS_APPLE_ARM = sys.platform == "darwin" and platform.machine() == "arm64"
-_LAST_INTEGER_POSITION = 7 if _IS_APPLE_ARM else _MOST_ARGUMENTS
 
 
 def c_route(setting: Setting, function: NativeFunction, lowered_for: str) -> Route:
@@ -161,7 +157,9 @@ class _Arguments:
             return NativeArgument(ArgumentKind.STREAM)
         found = f"{self._call}: value {position} of arguments is {value!r:.60}"
         number = pointers.as_integer(value)
-        if number is not None and position > _LAST_INTEGER_POSITION:
+        # The widths of a C function's integers are not known.
+        is_packed = convention.IS_APPLE_ARM and position >= convention.ARM_INTEGER_REGISTERS
+        if number is not None and is_packed:
             raise TypeError(
                 f"{found}, but on Apple's Arm only the first 8 can be integers. Pass it by "
                 "pointer, or wrap the function in C."

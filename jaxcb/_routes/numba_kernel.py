@@ -11,7 +11,6 @@ import dataclasses
 import functools
 import inspect
 import math
-import platform
 import re
 import sys
 import weakref
@@ -23,12 +22,11 @@ import numpy as np
 from jaxcb import _core
 from jaxcb._core import ArgumentKind, NativeArgument
 from jaxcb._model import nodes
+from jaxcb._routes import convention
 from jaxcb._routes.arguments import Arguments
 from jaxcb._routes.route import Route, Setting
 from jaxcb.host.library import Library
 
-# Elsewhere, arguments narrower than a word are packed on the stack.
-_HAS_KNOWN_CONVENTION = sys.platform == "linux" or platform.machine() == "x86_64"
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -40,7 +38,7 @@ def numba_route(setting: Setting, through_python: Route) -> Route | None:
     """None unless the function is a kernel that the handler can call by itself."""
     registry = sys.modules.get("numba.core.registry")
     kernel = setting.call.callee.function.get()
-    if registry is None or type(kernel) is not registry.CPUDispatcher or not _HAS_KNOWN_CONVENTION:
+    if registry is None or type(kernel) is not registry.CPUDispatcher:
         return None
     try:
         overload = _Overload(setting, kernel)
@@ -198,14 +196,17 @@ class _Overload:
     def _check_convention(self) -> None:
         """Compares them with the compiled signature, which another Numba may lay out anew."""
         compiled, passed = self._compiled, self.whole_batch
-        convention = compiled.target_context.call_conv
-        fields = convention.get_function_type(
+        fields = compiled.target_context.call_conv.get_function_type(
             compiled.signature.return_type, compiled.signature.args
-        )
-        expected = [str(field) in ("float", "double") for field in fields.args]
+        ).args
+        expected = [str(field) in ("float", "double") for field in fields]
         floats = [one.kind is ArgumentKind.FLOAT for one in passed]
         fits = sum(floats) <= _core.MAX_FLOAT_ARGUMENTS and len(passed) <= _core.MAX_ARGUMENTS
         if floats != expected or not fits or compiled.objectmode:
+            raise _Unfit
+        integers = [field for field, is_float in zip(fields, floats, strict=True) if not is_float]
+        bits = [getattr(field, "width", convention.WORD_BITS) for field in integers]
+        if convention.shares_a_word(bits, is_apple_arm=convention.IS_APPLE_ARM):
             raise _Unfit
 
 
