@@ -16,7 +16,7 @@ execute_process(
           "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
   OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-nanobind_add_module(_core NOMINSIZE LTO NB_SUPPRESS_WARNINGS
+nanobind_add_module(_core FREE_THREADED NOMINSIZE LTO NB_SUPPRESS_WARNINGS
   jaxcb/_core.cc
   jaxcb/device/driver.cc
   jaxcb/device/entry.cc

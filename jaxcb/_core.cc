@@ -5,6 +5,7 @@
 #include "jaxcb/handler/ffi.h"
 #include "jaxcb/handler/interpreter.h"
 #include "jaxcb/handler/interrupts.h"
+#include "jaxcb/handler/names.h"
 #include "jaxcb/handler/native_route.h"
 #include "jaxcb/handler/python_route.h"
 #include "jaxcb/handler/running_call.h"
@@ -96,6 +97,7 @@ NB_MODULE(_core, module) {
   // JAX's caches keep plans alive past the end of the interpreter.
   nb::set_leak_warnings(false);
   import_numpy();
+  names::intern();
   Interpreter::forget_calls_at_fork();
   bind_port(module);
   bind_plan(module);

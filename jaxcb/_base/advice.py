@@ -12,14 +12,13 @@ _listeners: dict[object, dict[str, None]] = {}
 
 class Adviser:
     def __init__(self) -> None:
-        self._given: set[str] = set()
+        self._given: dict[str, object] = {}
 
     def warn(self, topic: str, message: str) -> None:
         if listeners := list(_listeners.values()):
             for heard in listeners:
                 heard[message] = None
-        elif topic not in self._given:
-            self._given.add(topic)
+        elif self._given.setdefault(topic, first := object()) is first:  # Atomic, among threads.
             warnings.warn(message, stacklevel=2)
 
 

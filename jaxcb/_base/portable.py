@@ -54,8 +54,11 @@ class Portable:
             if id(self) in _following.unfinished:  # One of its own rules is, or refers to, itself.
                 return getattr(_following.unfinished[id(self)], name)
             if "steps" in recipe:
-                self._adopt(_follow(recipe, self))
-                self._pending = None
+                made = _follow(recipe, self)
+                with _adopting:
+                    if self._pending is not None:  # Or another thread has been quicker.
+                        self._adopt(made)
+                        self._pending = None
         return object.__getattribute__(self, name)
 
     def _adopt(self, other: Portable) -> None:
@@ -176,6 +179,7 @@ class _Following(threading.local):
 
 
 _following = _Following()
+_adopting = threading.RLock()
 
 
 def _follow(recipe: dict[str, Any], owner: Portable) -> Any:

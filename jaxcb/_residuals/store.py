@@ -59,7 +59,7 @@ class ResidualStore:
     def make_room(self, run: int, device: int) -> None:
         """Call before a forward pass, so that the old residuals and the new do not add up."""
         with self._guard:
-            dropped: list[Any] = [self._read.pop(device, None)]
+            read, dropped = self._read.pop(device, {}), list[Any]()
             if self._reach:
                 self._first_round = self._round + 1
                 self._earlier_reach, self._reach = self._reach, 0
@@ -72,6 +72,7 @@ class ResidualStore:
                     own.earlier_round, own.latest_round = own.latest_round, {}
                 own.has_ended = False
                 dropped += self._begin_round()
+        read.clear()  # With no GIL, the dict itself lives until the rule's thread next runs.
 
     def deposit(self, run: int, device: int, entry: Entry) -> tuple[int, int]:
         """Returns its round and its serial number."""

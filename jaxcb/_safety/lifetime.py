@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import gc
 import inspect
+import os
 import sys
+import threading
 import time
 import traceback
 import types
@@ -27,20 +29,37 @@ _MOST_OBJECTS_PER_FRAME = 10_000
 #: An array, in a cell, in a closure, of a function.
 _FARTHEST_HOLDER = 4
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+#: In free-threaded Python every collection is a full one. A second is for when the first was
+#: another thread's, and had begun too early.
+_GENERATIONS = (2, 2) if "t" in sys.abiflags else (0, 1, 2)
+
+
+def _make_heap_guard() -> None:
+    """A search of the heap holds other threads' views, which would then seem to be kept."""
+    global _heap_guard
+    _heap_guard = threading.RLock()
+
+
+_heap_guard: threading.RLock
+_make_heap_guard()
+os.register_at_fork(after_in_child=_make_heap_guard)
 
 
 def free_views(is_any_held: Callable[[], bool]) -> bool:
     """Frees what only garbage or a tool holds. Returns whether a full collection has done it."""
-    for generation in range(3):
-        _collect(generation)
+    with _heap_guard:
         if not is_any_held():
-            return generation == 2
-    clear_debugged_frames()
-    # A profiler's thread, such as Dask's, holds frames for a moment.
-    for attempt in range(8):
-        if not is_any_held() or len(sys._current_frames()) == 1:
-            break
-        time.sleep(0.001 * 2**attempt)
+            return False
+        for generation in _GENERATIONS:
+            _collect(generation)
+            if not is_any_held():
+                return generation == 2
+        clear_debugged_frames()
+        # A profiler's thread, such as Dask's, holds frames for a moment.
+        for attempt in range(8):
+            if not is_any_held() or len(sys._current_frames()) == 1:
+                break
+            time.sleep(0.001 * 2**attempt)
     return False
 
 
@@ -88,8 +107,11 @@ def clear_traceback(error: BaseException) -> None:
 
 def describe_holder(arrays: list[Any]) -> str | None:
     """The nearest object with a telling name that refers to the first array."""
-    if not arrays:
-        return None
+    with _heap_guard:
+        return _nearest_holder(arrays) if arrays else None
+
+
+def _nearest_holder(arrays: list[Any]) -> str | None:
     # The collector knows nothing of a tuple or a dict that holds only arrays.
     hidden = [item for _, found in _heap_levels() for item in found if type(item) in (tuple, dict)]
     level = arrays[:1]
@@ -147,7 +169,11 @@ class Borrowed:
         self.release(found)
 
     def find_everywhere(self) -> list[Any]:
-        """Searches the whole heap. The collector tracks no array, but it tracks their owners."""
+        with _heap_guard:
+            return self._search_heap()
+
+    def _search_heap(self) -> list[Any]:
+        """The collector tracks no array, but it tracks their owners."""
         found = []
         for level, untracked in _heap_levels():
             found += [item for item in untracked if issubclass(type(item), np.ndarray)]

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "jaxcb/handler/names.h"
+
 namespace jaxcb {
 namespace {
 
@@ -248,10 +250,7 @@ class BufferViews final : public Views {
     }
   };
 
-  static nb::object shape_of(nb::handle array) {
-    static const nb::handle name = PyUnicode_InternFromString("shape");
-    return array.attr(name);
-  }
+  static nb::object shape_of(nb::handle array) { return array.attr(names::shape); }
 
   /// Weak ones count too, since they could reach an array between calls.
   static Py_ssize_t count_references(nb::handle movable) {

@@ -53,7 +53,7 @@ struct Frame {
   int32_t device_id;
   void* stream;
   const XLA_FFI_CallFrame* xla_call;  ///< Null on the route through the host.
-  mutable int64_t number = 0;         ///< Given on demand, with the GIL.
+  mutable int64_t number = 0;         ///< Given on demand, by `frame_number`.
 
   const XLA_FFI_Buffer& buffer(size_t port) const {
     void* entry = port < plan.num_operands ? operands[port] : results[port - plan.num_operands];

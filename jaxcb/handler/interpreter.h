@@ -5,7 +5,8 @@
 
 namespace jaxcb {
 
-/// Holds the GIL, unless the interpreter is shutting down.
+/// Holds the GIL, unless the interpreter is shutting down. In free-threaded Python, "holding the
+/// GIL" means here that the thread is attached to the interpreter, which keeps no other thread out.
 class Interpreter {
  public:
   Interpreter() noexcept;

@@ -18,6 +18,7 @@ constexpr pid_t kNobody = 0, kHeld = -1;
 std::atomic<int64_t> interrupts{0};
 // The process that is to hold the next interrupt, which a forked worker is not.
 std::atomic<pid_t> holder{kNobody};
+nanobind::ft_mutex watchers_mutex;  // Also guards `replaced`, and the swap of SIGINT's handler.
 int watchers = 0;
 struct sigaction replaced;
 
@@ -35,6 +36,7 @@ bool is_plain_function(const struct sigaction& action) {
 }  // namespace
 
 void add_interrupt_watchers(int change) noexcept {
+  nanobind::ft_lock_guard guard(watchers_mutex);
   watchers += change;
   struct sigaction current;
   sigaction(SIGINT, nullptr, &current);

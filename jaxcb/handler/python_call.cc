@@ -2,6 +2,7 @@
 
 #include "jaxcb/handler/checks.h"
 #include "jaxcb/handler/doorbell.h"
+#include "jaxcb/handler/names.h"
 
 namespace jaxcb {
 namespace {
@@ -51,10 +52,8 @@ void PythonCall::enter(bool debug) {
   function_ = route_.weak ? route_.function() : route_.function;
   if (function_.is_none()) throw Misuse{"collected"};
 
-  if (!route_.idle_views.empty()) {
-    views_ = std::move(route_.idle_views.back());
-    route_.idle_views.pop_back();
-  } else {
+  views_ = route_.idle_views.take();
+  if (!views_) {
     views_ = frame_.make_views(frame_.plan, route_.library);
     views_->copies.resize(frame_.plan.ports.size());
   }
@@ -83,7 +82,7 @@ void PythonCall::call(const Element& element) {
 
 void PythonCall::leave() {
   exit_scope();
-  route_.idle_views.push_back(std::move(views_));
+  route_.idle_views.put(std::move(views_));
 }
 
 void PythonCall::release_arguments() {
@@ -110,8 +109,7 @@ std::string PythonCall::fail(const Element& element) noexcept {
 void PythonCall::exit_scope() {
   if (!scope_.is_valid()) return;
   nb::object scope = std::move(scope_);
-  static const nb::handle exit = PyUnicode_InternFromString("__exit__");
-  scope.attr(exit)(nb::none(), nb::none(), nb::none());
+  scope.attr(names::exit)(nb::none(), nb::none(), nb::none());
 }
 
 const nb::object& PythonCall::view(size_t port) {

@@ -1,6 +1,7 @@
 // The route to a Python function. Built by jaxcb/_routes/python.py.
 #pragma once
 
+#include "jaxcb/handler/idle_views.h"
 #include "jaxcb/handler/route.h"
 #include "jaxcb/handler/views.h"
 
@@ -66,7 +67,7 @@ struct PythonRoute final : Route {
   Function<bool()> free_views;
   Function<void()> on_doorbell;
 
-  std::vector<std::unique_ptr<Views>> idle_views;  ///< Guarded by the GIL.
+  IdleViews idle_views;
 };
 
 void bind_python_route(nb::module_& module);

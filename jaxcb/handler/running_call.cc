@@ -24,8 +24,10 @@ PythonCall& python_call() {
 }
 
 int64_t frame_number() {
+  static nb::ft_mutex mutex;
   static int64_t frames = 0;
   const Frame& running = frame();
+  nb::ft_lock_guard guard(mutex);
   if (running.number == 0) running.number = ++frames;
   return running.number;
 }
