@@ -3,6 +3,8 @@
 PYTHON ?= python3
 # The newest JAX needs Python 3.12 or later.
 NEWEST_PYTHON ?= $(shell tools/find-python 3.12)
+# By default it is installed from conda-forge, with micromamba.
+FREE_THREADED_PYTHON ?= $(CONDA_PYTHON)
 # Requirements for `make test`, such as jax==0.10.2.
 JAX ?= jax
 PYTEST_FLAGS ?=
@@ -16,16 +18,20 @@ BEHAVIOUR := tests/calls tests/derivatives tests/safety
 USES_OF_CUPY := tests/gpu tests/calls/test_results.py tests/safety/test_nan_on.py \
 	$(patsubst %,tests/cuda/test_%.py,entry_point user_state cupy_functions) \
 	--deselect tests/calls/test_results.py::test_signature_broadcasts_leading_axes
+CONDA_PYTHON := $(CURDIR)/build/python3.14t/bin/python
 # One pip serves all environments, which saves installing and upgrading it in each.
 PIP := build/pip/bin/pip
 PIP_INSTALL = $(PIP) --python $(1) install --quiet --no-compile
+# One translation unit builds several times faster.
+ONE_UNIT := -C cmake.define.CMAKE_UNITY_BUILD=ON -C cmake.define.CMAKE_UNITY_BUILD_BATCH_SIZE=0
 
 # Packages are installed without bytecode, so each of the tests' many subprocesses would compile
 # JAX anew unless the first may keep it.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: environments demo test test-newest test-torch test-pretrained test-cuda test-gpu test-docs \
-	test-package sanitize lint bench bench-cupy bench-gpu docs notebooks clean
+	test-package sanitize lint bench bench-cupy bench-gpu docs notebooks clean \
+	test-free-threaded bench-free-threaded test-arm clang
 .SECONDARY:
 .DELETE_ON_ERROR:
 
@@ -33,7 +39,7 @@ demo: .venv-demo/jaxcb
 	.venv-demo/bin/python examples/demo.py
 
 environments: .venv-lint/dependencies build/cupy13 \
-	$(patsubst %,.venv-%/jaxcb,demo test newest test-torch test-cuda compiler docs)
+	$(patsubst %,.venv-%/jaxcb,demo test newest free-threaded test-torch test-cuda compiler docs)
 
 test: .venv-test/jaxcb
 	.venv-test/bin/$(PYTEST)
@@ -49,6 +55,20 @@ test-torch: .venv-docs/jaxcb .venv-test-torch/jaxcb
 # It downloads distilgpt2.
 test-pretrained: .venv-docs/jaxcb
 	.venv-docs/bin/pytest -q $(PYTEST_FLAGS) tests/pretrained
+
+# Otherwise, this Python would hide from a test the warnings that are given on XLA's threads.
+test-free-threaded: export PYTHON_CONTEXT_AWARE_WARNINGS = 0
+test-free-threaded: .venv-free-threaded/jaxcb
+	.venv-free-threaded/bin/python -c "import sys; assert not sys._is_gil_enabled()"
+	.venv-free-threaded/bin/$(PYTEST) $(BEHAVIOUR) tests/scaling/test_parallel.py
+
+test-arm: $(PIP)
+	tools/test-arm $(PIP) $(PYTEST_FLAGS)
+
+# With macOS's compiler and C++ library. The build also imports the module, to write its stub.
+clang: $(PIP)
+	CXX=clang++ CXXFLAGS=-stdlib=libc++ $(PIP) wheel --quiet --no-deps --wheel-dir build/clang \
+		$(ONE_UNIT) -C cmake.build-type=Debug -C cmake.define.CMAKE_CXX_FLAGS_DEBUG=-O0 .
 
 # The parts of the CUDA path that run without a GPU; the suite through CuPy 14 on a stand-in for one,
 # and a part through CuPy 13; and the suite through the host route.
@@ -90,6 +110,9 @@ lint: .venv-lint/dependencies jaxcb/_core.pyi
 bench: .venv-docs/jaxcb
 	MAKEFLAGS= PATH="$(CURDIR)/.venv-docs/bin:$$PATH" python benchmarks/run.py $(BENCH_FLAGS)
 
+bench-free-threaded: .venv-free-threaded/jaxcb
+	JAX_PLATFORMS=cpu .venv-free-threaded/bin/python benchmarks/free_threaded.py $(BENCH_FLAGS)
+
 bench-cupy: .venv-test-cuda/jaxcb
 	JAX_PLATFORMS=cpu .venv-test-cuda/bin/python benchmarks/without_gpu.py
 
@@ -104,8 +127,10 @@ notebooks: .venv-docs/jaxcb
 clean:
 	rm -rf .venv-* build dist site jaxcb/_core.pyi
 
-PYTHON_OF = $(if $(filter newest,$*),$(NEWEST_PYTHON),$(PYTHON))
-REQUIREMENTS_OF = $(if $(filter newest,$*),--group test jax,--group $* $(JAX:%="%"))
+PYTHON_OF_newest = $(NEWEST_PYTHON)
+PYTHON_OF_free-threaded = $(FREE_THREADED_PYTHON)
+PYTHON_OF = $(or $(PYTHON_OF_$*),$(PYTHON))
+REQUIREMENTS_OF = $(if $(filter newest free-threaded,$*),--group test jax,--group $* $(JAX:%="%"))
 
 # pip reads dependency groups from version 25.1 on.
 $(PIP):
@@ -116,6 +141,12 @@ $(PIP):
 	$(PYTHON_OF) -m venv --clear --without-pip $(@D)
 	$(call PIP_INSTALL,$(@D)) $(REQUIREMENTS_OF)
 	touch $@
+
+$(CONDA_PYTHON):
+	micromamba create -q -y -p $(CURDIR)/build/python3.14t -c conda-forge python-freethreading=3.14
+
+.venv-free-threaded/dependencies build/wheel-free-threaded: | $(filter $(CONDA_PYTHON),$(FREE_THREADED_PYTHON))
+build/wheel-free-threaded: WHEEL_FLAGS = $(ONE_UNIT)
 
 # The newest CUDA plug-in, with the JAX of its version, since it can come out later than JAX.
 .venv-compiler/dependencies: pyproject.toml | $(PIP)
@@ -137,7 +168,7 @@ $(PIP):
 # Environments with the same Python share one build.
 build/wheel-%: $(SOURCES) | $(PIP)
 	rm -rf $@ && $(PYTHON_OF) -m venv --without-pip $@/builder
-	$(PIP) --python $@/builder wheel --quiet --no-deps --wheel-dir $@ . || (rm -rf $@ && false)
+	$(PIP) --python $@/builder wheel --quiet --no-deps --wheel-dir $@ $(WHEEL_FLAGS) . || (rm -rf $@ && false)
 
 # The build writes the core's type stub, which mypy and the manual read in the source tree.
 jaxcb/_core.pyi: build/wheel-default
@@ -147,6 +178,9 @@ INSTALL_WHEEL = $(call PIP_INSTALL,$(@D)) --no-deps --force-reinstall $</*.whl &
 
 .venv-newest/jaxcb .venv-compiler/jaxcb .venv-test-torch/jaxcb: .venv-%/jaxcb: \
 		build/wheel-newest .venv-%/dependencies
+	$(INSTALL_WHEEL)
+
+.venv-free-threaded/jaxcb: build/wheel-free-threaded .venv-free-threaded/dependencies
 	$(INSTALL_WHEEL)
 
 .venv-%/jaxcb: build/wheel-default .venv-%/dependencies
