@@ -85,16 +85,14 @@ class StoreExchange:
         ports.fill_port(self._port, tickets.issue(self._maker.stamp, run, *place, batch_shape))
 
     def withdraw(self, ports: Ports = _core) -> Claim | Absent:
-        data, device = ports.read_port(self._port), _core.current_run()[1]
+        data, (run, device) = ports.read_port(self._port), _core.current_run()
         own, rows = tickets.read(data, self._maker.stamp)
         if not own:
             return Absent.FAILED if data.strip(b"\0") else Absent.UNASKED
         store, batch_shape = self._store, ports.port_shape(self._port)[:-1]
         place, parts = (batch_shape, device if self._on_gpu else None), []
         for ticket, own_rows in own.items():
-            entry = ticket.is_local and store.withdraw(
-                ticket.run, ticket.round, ticket.serial, device
-            )
+            entry = ticket.is_local and store.withdraw(ticket, run, device)
             if entry and entry[1:] == place and ticket.element == 0:
                 parts.append(Claim(entry.held, own_rows))
         if len(parts) == len(own):

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from jaxcb._base.homebound import Homebound, Homes
 from jaxcb._residuals.sharing import SharingWatch
+from jaxcb._residuals.tickets import Ticket
 
 KEPT_RUNS = 40
 
@@ -31,7 +32,8 @@ class _Unread:
 
     latest_round: dict[int, Entry] = field(default_factory=dict)
     earlier_round: dict[int, Entry] = field(default_factory=dict)
-    has_ended: bool = False
+    #: The thread and the run of the rule that has ended the latest round.
+    reader: tuple[int, int] | None = None
 
 
 class ResidualStore:
@@ -45,6 +47,7 @@ class ResidualStore:
         self._guard = threading.RLock()
         #: By run, the least recently used first, and then by device.
         self._unread: collections.OrderedDict[int, dict[int, _Unread]] = collections.OrderedDict()
+        self._partly_read: set[int] = set()
         #: By device, and then by round and serial number.
         self._read: dict[int, dict[tuple[int, int], Entry]] = collections.defaultdict(dict)
         #: With the round of their last use, the least recent first.
@@ -64,13 +67,14 @@ class ResidualStore:
                 self._first_round = self._round + 1
                 self._earlier_reach, self._reach = self._reach, 0
             if run not in self._unread:
+                dropped += self._left_over(run)
                 self._unread[run] = {}
                 dropped += self._begin_round()
-            elif (own := self._unread[run].get(device)) and own.has_ended:
+            elif (own := self._unread[run].get(device)) and own.reader:
                 if own.latest_round:
                     dropped.append(own.earlier_round)
                     own.earlier_round, own.latest_round = own.latest_round, {}
-                own.has_ended = False
+                own.reader = None
                 dropped += self._begin_round()
         read.clear()  # With no GIL, the dict itself lives until the rule's thread next runs.
 
@@ -85,12 +89,12 @@ class ResidualStore:
             devices[device].latest_round[self._serial] = entry
             return self._round, self._serial
 
-    def withdraw(self, run: int, round: int, serial: int, device: int) -> Entry | None:
-        """`run` and `round` are those of the deposit, and `device` is the reader's."""
+    def withdraw(self, ticket: Ticket, run: int, device: int) -> Entry | None:
+        round, serial = ticket.round, ticket.serial
         with self._guard:
             if round >= self._first_round:
                 self._reach = max(self._reach, self._last_round - round + 1)
-            if entry := self._take_unread(run, serial):
+            if entry := self._take_unread(ticket.run, serial, run):
                 self._read[device][round, serial] = entry
                 return entry
             pools = (read for read in self._read.values() if (round, serial) in read)
@@ -108,18 +112,30 @@ class ResidualStore:
             dropped.append(self._recomputed.pop(key, None))
             self._recomputing_run, self._recomputed[key] = run, (self._round, held)
 
-    def _take_unread(self, run: int, serial: int) -> Entry | None:
+    def _take_unread(self, run: int, serial: int, reading_run: int) -> Entry | None:
         devices = self._unread.get(run, {})
         for device, own in devices.items():
             if entry := own.latest_round.pop(serial, None) or own.earlier_round.pop(serial, None):
-                own.has_ended = True
+                own.reader = threading.get_ident(), reading_run
                 self._unread.move_to_end(run)
                 if not own.latest_round and not own.earlier_round:
                     del devices[device]
+                self._partly_read.add(run)
                 if not devices:
                     del self._unread[run]
                 return entry
         return None
+
+    def _left_over(self, new_run: int) -> list[Any]:
+        """What this thread's earlier gradients did not read, as in a branch that was not taken."""
+        thread, dropped = threading.get_ident(), []
+        for run in list(self._partly_read):
+            readers = [own.reader for own in self._unread.get(run, {}).values()]
+            if not any(readers):
+                self._partly_read.remove(run)
+            elif all(readers) and any(r and r[0] == thread and r[1] != new_run for r in readers):
+                dropped.append(self._unread.pop(run))
+        return dropped
 
     def _begin_round(self) -> list[Any]:
         """Returns what has grown too old."""

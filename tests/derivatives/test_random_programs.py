@@ -29,7 +29,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 SEEDS = range(*map(int, os.environ.get("JAXCB_SEEDS", "0:30").split(":")))
 EXTRAS = ("executor", "nan_on", "declared again", "pickled")
 #: More than the runs whose residuals are kept.
-LATER_GRADIENTS = 45
+LATER_RUNS = 45
 
 RULES = {
     "residual": lambda f: recorded.declare_residual(f, 1, ("forward", "reverse")),
@@ -120,12 +120,13 @@ def assert_only_asked_points(step):
 
 def assert_residuals_are_let_go(f):
     """Those of an idle thread wait for it, so only the threads that go on working count."""
-    gradient, one = jax.jit(jax.grad(f)), np.float64(1)
-    for _ in range(LATER_GRADIENTS):
-        earlier = weakref.WeakSet(recorded.tapes)
-        run(gradient, one, one)
+    forward, one = jax.jit(lambda x: jax.vjp(f, x, x)), np.float64(1)
+    earlier = weakref.WeakSet(recorded.tapes)
+    for _ in range(LATER_RUNS):
+        run(forward, one)
     working = {tape.thread for tape in recorded.tapes if tape not in earlier}
-    assert sum(tape.thread in working for tape in recorded.tapes) <= 1
+    assert not [tape for tape in earlier if tape.thread in working]
+    assert len(recorded.tapes) - len(earlier) < LATER_RUNS
 
 
 @pytest.mark.parametrize("seed", SEEDS)

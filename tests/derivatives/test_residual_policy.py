@@ -211,6 +211,16 @@ def test_gradients_within_a_pending_one_solve_once():
     assert sine.runs == 110
 
 
+@pytest.mark.cpu_only
+def test_the_residuals_of_branches_not_taken_go_with_the_next_gradient():
+    sine, x = Sine(), np.linspace(-1, 1, 10, dtype=np.float32)
+    gradient = jax.jit(jax.vmap(jax.grad(lambda x: lax.cond(x > 0, sine.f, jnp.exp, x))))
+    for _ in range(KEPT_RUNS):
+        run(gradient, x)
+    assert sine.runs == 10 * KEPT_RUNS
+    assert sine.most_alive <= 50
+
+
 def test_a_long_loop_outside_jit_gets_room_and_gives_it_back():
     def steps(x):
         for _ in range(KEPT_RUNS + 20):
