@@ -305,6 +305,8 @@ def test_a_collection_frees_a_finished_call_and_asks_jax_nothing_itself():
     offset = Offset()
     f(ones, offset).block_until_ready()
     f(slow(slow(ones)), offset).block_until_ready()
+    # JAX 0.12 ends a program with a callback before it returns, so that one may not be queued.
+    programs.keep_while_queued(offset, (None, slow(ones)))
     reference, offset, asked = weakref.ref(offset), None, []
     programs._queued[-1][0].block_until_ready()
     sys.setprofile(lambda frame, event, function: asked.append(frame.f_code.co_name))
