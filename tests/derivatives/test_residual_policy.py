@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import gc
+import sys
 import threading
 import warnings
 
@@ -300,7 +301,10 @@ def test_what_a_residual_waits_for(event):
             assert log == [True]
         else:
             del f
-            jax.clear_caches(), gc.collect(), gc.collect()
+            jax.clear_caches()
+            # With no GIL, more kinds of object are freed only by the collector, one after another.
+            for _ in range(6 if "t" in sys.abiflags else 2):
+                gc.collect()
             assert len(log) == 2
 
 
