@@ -36,6 +36,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .DELETE_ON_ERROR:
 
 demo: .venv-demo/jaxcb
+	@echo "Running the demo, which takes about ten seconds."
 	.venv-demo/bin/python examples/demo.py
 
 environments: .venv-lint/dependencies build/cupy13 \
@@ -138,6 +139,7 @@ $(PIP):
 	build/pip/bin/python -m pip install --quiet "pip>=25.1"
 
 .venv-%/dependencies: pyproject.toml | $(PIP)
+	@echo "Installing JAX and other packages into $(@D). This can take a few minutes."
 	$(PYTHON_OF) -m venv --clear --without-pip $(@D)
 	$(call PIP_INSTALL,$(@D)) $(REQUIREMENTS_OF)
 	touch $@
@@ -167,6 +169,7 @@ build/wheel-free-threaded: WHEEL_FLAGS = $(ONE_UNIT)
 
 # Environments with the same Python share one build.
 build/wheel-%: $(SOURCES) | $(PIP)
+	@echo "Compiling jaxcb's C++ core. This takes about a minute."
 	rm -rf $@ && $(PYTHON_OF) -m venv --without-pip $@/builder
 	$(PIP) --python $@/builder wheel --quiet --no-deps --wheel-dir $@ $(WHEEL_FLAGS) . || (rm -rf $@ && false)
 

@@ -107,7 +107,7 @@ def _attributes(value: Any) -> list[Any]:
 
 
 def _state(part: Any) -> Hashable:
-    if isinstance(part, np.ndarray):
-        return part.flat[:: part.size // _SAMPLED_VALUES + 1].tobytes()
-    arrays = (value for value in _attributes(part) if hasattr(type(value), "shape"))
-    return tuple(_state(value) if isinstance(value, np.ndarray) else id(value) for value in arrays)
+    """An array's values, or those of an object's arrays. Other attributes may be mere counters."""
+    if isinstance(part, np.ndarray | np.generic):
+        return np.asarray(part).flat[:: part.size // _SAMPLED_VALUES + 1].tobytes()
+    return tuple(_state(v) for v in _attributes(part) if isinstance(v, np.ndarray | np.generic))

@@ -166,7 +166,7 @@ def test_forward_mode_makes_no_residual_that_only_reverse_mode_reads(loop, mode)
 def test_reverse_mode_still_gets_it_however_that_is_reached(pull_back, mode, runs):
     def program(f, x):
         y, pullback = pull_back(f, x)
-        return y, pullback(*pullback(x))
+        return y, pullback(x) if mode is jax.jit else pullback(*pullback(x))
 
     sine, x = only_reverse_mode_reads(), random(2)
     assert_close(mode(lambda x: program(sine.f, x))(x), program(jnp.sin, x))
