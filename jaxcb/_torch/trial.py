@@ -123,8 +123,9 @@ class ModuleTrial:
     def passing_places(self, first: Outcome) -> set[Place]:
         """Those that the first run has changed, and that must not stay so."""
         passing = _derived_places(self._watch, first.notes) | first.replaced
-        if first.places <= passing:
-            return passing
+        # A flag may guard a write that the trial undoes.
+        if first.places <= passing or self._watch.has_undone:
+            return first.places
         try:
             passing |= first.places & self.run(first.notes).places
             if first.places <= passing:

@@ -317,6 +317,19 @@ def test_the_backward_pass_sees_what_the_forward_pass_has_noted():
     assert module.value is None
 
 
+def test_a_table_that_is_filled_in_place_once():
+    class Filled(Base):
+        def forward(self, x):
+            if not self.is_ready:
+                self.value.fill_(2)
+                self.is_ready = True
+            return self.value * x
+
+    module = Filled()
+    module.value = torch.zeros(3)
+    assert_close(torch_callback(module)({}, X), 2 * X)
+
+
 def test_a_failed_call_leaves_no_trace():
     class Failing(CachedWeight):
         def forward(self, x):

@@ -318,8 +318,8 @@ def test_a_backward_that_is_not_differentiable(function):
 
 
 def test_an_operation_with_no_second_derivative():
-    f = torch_callback(lambda x: torch.cdist(x, x + 1, p=3).sum())
-    with raises_in_call(CallbackError, r"PyTorch lacks .*cdist"):
+    f = torch_callback(lambda x: functional.ctc_loss(x, x.new_ones(1).long(), (2,), (1,)))
+    with raises_in_call(CallbackError, r"PyTorch lacks .*ctc_loss"):
         run(jax.jacrev(jax.grad(f)), random((2, 2)))
 
 
