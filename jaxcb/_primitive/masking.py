@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jaxcb._model.operation import LOOPED_METHODS, Call, Operation, Port
-from jaxcb._primitive import primitive
+from jaxcb._primitive import primitive, sharding
 
 _MASK = Port("the mask", (), np.dtype(bool))
 
@@ -33,7 +33,7 @@ def bind_where(
         # A vectorised function takes a whole batch, so a wanted element stands in for the others.
         filled = [_with_stand_in(x, mask) for x in operands]
         results = bind_where(operation, filled, mask.any(keepdims=True), batch_rank)
-    return [_where(mask, result, jnp.zeros((), result.dtype)) for result in results]
+    return [_where(mask, result, 0) for result in results]
 
 
 def _bind_call(
@@ -84,19 +84,20 @@ def any_within(flags: jax.Array, shape: Sequence[int]) -> jax.Array:
 
 
 def _with_stand_in(x: jax.Array, mask: jax.Array) -> jax.Array:
+    """Picks it by a reduction and not by an index, which a sharded batch would refuse."""
     if all(size == 1 for size in x.shape[: mask.ndim]):
         return x
-    first = jnp.unravel_index(jnp.argmax(mask), mask.shape)
-    stand_in = x = jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, _over(mask, x).shape))
-    for axis, size in enumerate(mask.shape):
-        if size != 1:
-            stand_in = jax.lax.dynamic_index_in_dim(stand_in, first[axis], axis)
-    return _where(mask, x, stand_in)
+    order = jnp.arange(mask.size, dtype=np.int32).reshape(mask.shape)
+    first = _where(order == _where(mask, order, mask.size).min(), x, 0)
+    axes = [axis for axis, size in enumerate(mask.shape) if size != 1]
+    return _where(mask, x, first.sum(axes, x.dtype, keepdims=True))
 
 
-def _over(mask: jax.Array, value: jax.Array) -> jax.Array:
-    return jnp.expand_dims(mask, range(mask.ndim, value.ndim))
-
-
-def _where(mask: jax.Array, value: jax.Array, other: jax.Array) -> jax.Array:
-    return jnp.where(_over(mask, value), value, other)
+def _where(mask: jax.Array, value: jax.Array, other: jax.Array | int) -> jax.Array:
+    other = jnp.asarray(other, value.dtype)
+    given = [jnp.expand_dims(mask, range(mask.ndim, value.ndim)), value]
+    given.append(jnp.expand_dims(other, range(value.ndim - other.ndim)))
+    placement = sharding.Placement.of([*map(jax.typeof, given)], mask.ndim)
+    batch = primitive.batch_shape(given, mask.ndim)
+    mask, value, other = sharding.align([placement.spread(x, batch) for x in given], mask.ndim)
+    return jnp.where(mask, value, other)

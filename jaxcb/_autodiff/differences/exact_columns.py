@@ -47,6 +47,7 @@ class ExactColumnsRule(DeferredRule):
     def forward_pass(self, call: TracedCall) -> ForwardPass | None:
         return self.jvp.forward_pass(call)
 
+    @flat.with_standard_promotion()
     def pull_back(self, point: Point, cotangents: Values, wanted: Sequence[int]) -> Values:
         call, live = point.call, [*cotangents]
         # Before the loop, which would repeat what a second derivative has left to be computed.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import jax
@@ -17,6 +18,13 @@ from jaxcb._base.dtypes import DType
 from jaxcb._model.operation import Port
 
 T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def with_standard_promotion() -> Iterator[None]:
+    """A user's stricter settings are meant for their own code."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def parts(port: Port) -> int:
@@ -51,8 +59,7 @@ def flatten(values: Sequence[jax.Array], batch_rank: int, dtype: DType) -> jax.A
 
 
 def join(vectors: Sequence[jax.Array]) -> jax.Array:
-    batch = jnp.broadcast_shapes(*(vector.shape[:-1] for vector in vectors))
-    return jnp.concatenate([jnp.broadcast_to(v, (*batch, v.shape[-1])) for v in vectors], -1)
+    return jnp.concatenate(placed([*vectors], vectors, vectors[0].ndim - 1), -1)
 
 
 def split(vector: jax.Array, widths: Iterable[int]) -> list[jax.Array]:

@@ -54,7 +54,9 @@ class Neighbourhood:
 
         def per_number(value: Any) -> jax.Array:
             value = jnp.broadcast_to(jnp.asarray(value, self.dtype), operand.shape)
-            value = flat.flatten([value], self._rank, self.dtype)
+            value = flat.placed(
+                flat.flatten([value], self._rank, self.dtype), [operand], self._rank
+            )
             return jnp.repeat(value, 2, -1) if flat.parts(own.port) == 2 else value
 
         x = flat.flatten([operand], self._rank, self.dtype)

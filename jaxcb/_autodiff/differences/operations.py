@@ -168,6 +168,7 @@ class SavedSlopes(OfDifferences):
         kept = [position in needed for position, _ in self.blocks]
         return dataclasses.replace(self, stepped=stepped), kept
 
+    @flat.with_standard_promotion()
     def expand(self, operands: Sequence[jax.Array], batch_rank: int) -> Sequence[jax.Array]:
         precise, given = self.at_compute_precision(), self._read(operands)
 
@@ -237,6 +238,7 @@ class Differences(OfDifferences, LinearAtPoint):
             f"{name}.def_jax_jvp, or def_transpose for an argument that it is linear in."
         )
 
+    @flat.with_standard_promotion()
     def expand(self, operands: Sequence[jax.Array], batch_rank: int) -> Sequence[jax.Array]:
         linear = operands[self.point_size :]
         if self.saved:
