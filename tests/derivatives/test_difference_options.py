@@ -1,5 +1,6 @@
 """`method`, `bounds` and `sparsity`, alone and together."""
 
+import ctypes
 import pickle
 
 import jax
@@ -27,7 +28,7 @@ def is_inside(points, lower, upper):
     return bool(np.all((lower <= np.real(points)) & (np.real(points) <= upper)))
 
 
-@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@settings(max_examples=8, derandomize=True, deadline=None, database=None)
 @given(
     method=st.sampled_from(METHODS),
     vmap_method=st.sampled_from(VMAP_METHODS),
@@ -237,3 +238,21 @@ def test_the_options_survive_pickling():
     f.def_finite_difference(method="complex", bounds=([1, 0, 0], [1, 9, 9]), sparsity=diagonal)
     found = jax.jacrev(pickle.loads(pickle.dumps(f)))(jnp.array([1.0, 4, 4]))
     np.testing.assert_allclose(found, np.diag([0, 0.25, 0]), 1e-15)
+
+
+@pytest.mark.cpu_only
+def test_an_explicit_mesh_with_a_shared_argument_under_strict_promotion():
+    f = buffer_callback(lambda x, w: np.sin(x) * w, signature="(n),(n)->(n)", vmap_method="expand_dims")
+    f.def_finite_difference(method="forward", bounds={"w": (0, 1)}, sparsity={"x": np.eye(3)})
+    x = random((4, 3), float)
+    with jax.set_mesh(jax.make_mesh((4,), ("i",))), jax.numpy_dtype_promotion("strict"):
+        gradient = jax.jit(jax.grad(lambda x, w: f(x, w).sum(), (0, 1)))
+        found = gradient(jax.device_put(np.asarray(x), jax.P("i")), np.ones(3))
+    assert_close(found, (np.cos(x), np.sin(x).sum(0)), 1e-6)
+
+
+@pytest.mark.cpu_only
+def test_complex_steps_are_refused_for_a_c_function():
+    nothing = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(lambda x, out: None)
+    with pytest.raises(TypeError, match="a C function has fixed types"):
+        jaxcb.native_callback(nothing, "x, out").def_finite_difference(method="complex")

@@ -181,3 +181,18 @@ def test_in_an_x64_block_inside_jit():
             return (2 * jax.grad(product)(w := x.astype("f8"), w + 1e-9)).astype("f4")
 
     np.testing.assert_allclose(jax.jit(slope)(1.0), 2, rtol=1e-5)
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_function_whose_scale_lies_between_a_tiny_value_and_1():
+    f = buffer_callback(lambda x, scale: 1 / (x + scale))
+    f.def_finite_difference()
+    x, scale = 10 ** np.sort(np.random.default_rng(0).uniform(-24, -3, (2, 300)), 0)
+    np.testing.assert_allclose(jax.vmap(jax.grad(f))(x, scale), -1 / (x + scale) ** 2, 1e-4)
+
+
+def test_the_step_suits_a_result_that_is_narrower_than_the_argument(x64):
+    f = buffer_callback(lambda x: (np.exp(x), np.exp(x).astype("f4")), ("x", Type((), "f4")))
+    f.def_finite_difference(scale=1)
+    np.testing.assert_allclose(jax.grad(lambda x: f(x)[0])(0.3), np.exp(0.3), 1e-9)
+    np.testing.assert_allclose(jax.grad(lambda x: f(x)[1])(0.3), np.exp(0.3), 1e-4)

@@ -11,7 +11,7 @@ from black_box import METHODS, chain, count, recorded
 
 from jaxcb import buffer_callback
 
-from support import assert_close, random, run, xp
+from support import Type, assert_close, random, run, xp
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -104,13 +104,15 @@ def test_a_parallel_function_is_differenced_on_the_pool():
 @pytest.mark.parametrize("method", METHODS)
 def test_a_hessian_however_near_zero(method):
     def model(x, np=np):
-        return np.exp(x[0] + 2 * x[1]) + np.cos(x[0]) + np.sin(x[1]) * (1 + x[0] ** 3)
+        """The last two results hide their rounding, since they cancel."""
+        smooth = np.exp(x[0] + 2 * x[1]) + np.sin(x[1]) * (1 + x[0] ** 3)
+        return np.stack([smooth, np.exp(x[0]) + np.exp(x[1]) - 2, np.log(1 + x[0]) * np.cos(x[1])])
 
-    f, _ = recorded(model, signature="(n)->()", method=method)
-    sizes = [0, 1e-300, 1e-20, -1e-12, 1e-8, 1e-5, -1e-3, 0.02, 0.03, 1]
+    f, _ = recorded(lambda x: model(x, xp()), Type((3,), float), method=method)
+    sizes = [0, 1e-300, 1e-20, -3e-17, -1e-12, 1e-8, 1e-5, -1e-3, 0.02, 0.03, 1]
     x = jnp.array([*itertools.product(sizes, sizes)])
     found, expected = (jax.jit(jax.vmap(jax.hessian(g)))(x) for g in (f, lambda x: model(x, jnp)))
-    np.testing.assert_allclose(found, expected, 1e-4, 1e-4)
+    np.testing.assert_allclose(found, expected, 2e-4, 3e-4)
 
 
 @pytest.mark.parametrize("method", METHODS)

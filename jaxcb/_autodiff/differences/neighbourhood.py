@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcb._autodiff.differences import bands, flat, slopes, steps
+from jaxcb._autodiff.differences import bands, flat, search, slopes, steps
 from jaxcb._autodiff.differences.columns import Chunk, Columns, over_chunks
 from jaxcb._autodiff.differences.evaluation import Estimate, Evaluator
 from jaxcb._autodiff.differences.options import SteppedOperand
@@ -132,7 +132,7 @@ class Neighbourhood:
             return found
         types = [self._narrowest_result, *(port.dtype for port in self._ports)]
         epsilon = float(jnp.finfo(flat.narrowest(types)).eps)
-        searched = slopes.by_search(lines, own, self._scheme, epsilon)
+        searched = search.by_search(lines, own, self._scheme, epsilon)
         return Estimate(found.value + searched.value, found.error + searched.error)
 
     def _base(self, chosen: Steps) -> Estimate | None:

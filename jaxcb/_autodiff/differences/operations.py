@@ -195,6 +195,8 @@ class Differences(OfDifferences, LinearAtPoint):
 
     saved: tuple[Block, ...] = ()
     transposed: bool = False
+    #: Whether a second difference is taken of it, which has to know its rounding.
+    is_differenced: bool = False
 
     def __str__(self) -> str:
         return f"differences({self.function})"
@@ -310,7 +312,7 @@ class Differences(OfDifferences, LinearAtPoint):
 
         def add(total: Estimate, chunk: Chunk, slopes: Estimate) -> Estimate:
             value = chunk.add_product(total.value, slopes.value, vector, transposed=self.transposed)
-            if self.scheme.role != "inner":
+            if not self.is_differenced:
                 return total._replace(value=value)
             factors = total.error, slopes.error, jnp.abs(vector)
             return Estimate(value, chunk.add_product(*factors, transposed=self.transposed))

@@ -188,7 +188,7 @@ class FirstDifferences(Differences):
             scheme = dataclasses.replace(self.scheme, role=role)
             parts.append(
                 second_derivative(
-                    dataclasses.replace(self, scheme=scheme, saved=()),
+                    dataclasses.replace(self, scheme=scheme, saved=(), is_differenced=True),
                     [*operands[:size], *operands[self.point_size :]],
                     moved,
                     batch_rank,
