@@ -21,7 +21,7 @@ MODULES_OF_CASES = {
     "pytorch": "pytorch",
     "tracing": "tracing",
 }
-CPU_PARTS = ["jobs", *MODULES_OF_CASES, "gpt2", "memory", "operands"]
+CPU_PARTS = ["jobs", *MODULES_OF_CASES, "differences", "gpt2", "memory", "operands"]
 
 
 def describe_machine() -> str:
@@ -42,6 +42,9 @@ def run_on_cpu(parts: list[str], rounds: int, plot: str | None) -> None:
     for part, module in MODULES_OF_CASES.items():
         if part in parts:
             compare(importlib.import_module(module).cases(), rounds)
+    if "differences" in parts:
+        importlib.import_module("black_boxes").report(rounds)
+        importlib.import_module("black_boxes").report_errors()
     if "tracing" in parts:
         importlib.import_module("tracing").growth(rounds)
     if "gpt2" in parts:

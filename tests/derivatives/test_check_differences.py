@@ -5,10 +5,10 @@ import math
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from black_box import METHODS, chain, recorded
 
 from jaxcb import buffer_callback, check
 
+from black_box import METHODS, chain, recorded
 from support import random, xp
 
 pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-from black_box import METHODS, chain, count, recorded
 
 from jaxcb import buffer_callback
 from jaxcb._autodiff.differences import saving
 
+from black_box import METHODS, chain, count, recorded
 from support import Type, assert_close, random, run, to_host
 
 pytestmark = pytest.mark.usefixtures("x64")

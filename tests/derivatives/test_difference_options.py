@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-from black_box import METHODS, chain, count, recorded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize._numdiff import approx_derivative
@@ -17,6 +16,7 @@ import jaxcb
 from jaxcb import buffer_callback
 from jaxcb._autodiff.differences import options, sparsity
 
+from black_box import METHODS, chain, count, recorded
 from support import VMAP_METHODS, Type, assert_close, raises_in_call, random, run, xp
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -242,7 +242,9 @@ def test_the_options_survive_pickling():
 
 @pytest.mark.cpu_only
 def test_an_explicit_mesh_with_a_shared_argument_under_strict_promotion():
-    f = buffer_callback(lambda x, w: np.sin(x) * w, signature="(n),(n)->(n)", vmap_method="expand_dims")
+    f = buffer_callback(
+        lambda x, w: np.sin(x) * w, signature="(n),(n)->(n)", vmap_method="expand_dims"
+    )
     f.def_finite_difference(method="forward", bounds={"w": (0, 1)}, sparsity={"x": np.eye(3)})
     x = random((4, 3), float)
     with jax.set_mesh(jax.make_mesh((4,), ("i",))), jax.numpy_dtype_promotion("strict"):

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from black_box import METHODS, chain, count, recorded
 
 from jaxcb import buffer_callback
 
+from black_box import METHODS, chain, count, recorded
 from support import Type, assert_close, random, run, xp
 
 pytestmark = pytest.mark.usefixtures("x64")
