@@ -112,10 +112,8 @@ class _Derivative:
 
     def check_differences(self, rule: FiniteDifferenceRule) -> Iterator[str]:
         """In forward mode alone: reverse mode takes the same steps, but one value at a time."""
-        source, is_complex = (
-            "differences whose step was searched for",
-            rule.scheme.method == "complex",
-        )
+        source = "differences whose step was searched for"
+        is_complex = rule.scheme.method == "complex"
         remedy = (
             f"Give scale=, the size of a change that matters in {self._name}; for a noisy "
             "function, raise step=."
@@ -130,14 +128,14 @@ class _Derivative:
             find = functools.partial(self._jvps, result, self.directions)
             tangents = find() if is_complex else unless_it_raises(find)
             is_defined = np.isfinite(widen(self._subject.results[result]))
-            scale = 2 * size_of(slope.value) + (0 if is_complex else 2 * slope.bend)
+            # Where the slope is zero, the error of a difference is in proportion to the bend.
+            scale = size_of(slope.value) + (0 if is_complex else slope.bend)
+            allowed = slope.error + 2 * self._tolerance(result) * scale
             if tangents is None or (is_defined & ~np.isfinite(tangents)).any():
                 yield self._at_edge(rule, result)
             elif kink := self._at_kink(rule, result):
                 yield kink
-            elif distance(tangents, slope.value) > slope.error + self._tolerance(
-                result
-            ) * scale and (slope.is_conclusive or is_complex):
+            elif distance(tangents, slope.value) > allowed and (slope.is_conclusive or is_complex):
                 raise self._failure(rule, result, source, tangents, slope.value, cause)
             else:
                 line = self._passed(rule, result, slope, source)

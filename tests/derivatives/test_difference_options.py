@@ -257,4 +257,4 @@ def test_an_explicit_mesh_with_a_shared_argument_under_strict_promotion():
 def test_complex_steps_are_refused_for_a_c_function():
     nothing = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(lambda x, out: None)
     with pytest.raises(TypeError, match="a C function has fixed types"):
-        jaxcb.native_callback(nothing, "x, out").def_finite_difference(method="complex")
+        jaxcb.native_callback(nothing, dtypes="f8").def_finite_difference(method="complex")

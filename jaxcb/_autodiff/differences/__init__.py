@@ -2,5 +2,5 @@
 
 `rule` checks the options and binds the `operations`. Those expand into plain functions, which
 choose `steps`, move inputs together in `columns` or `bands`, and turn an `evaluation` into
-`slopes`. A `neighbourhood` puts them together for one point.
+`slopes`, with a `search` for tiny values. A `neighbourhood` puts them together for one point.
 """

@@ -280,10 +280,8 @@ class Differences(OfDifferences, LinearAtPoint):
                 if self.transposed:
                     outputs, own = [*map(self.stepped.index, stepped)], vectors
                 else:
-                    outputs, own = (
-                        [*range(len(self.live))],
-                        [by_position[s.position] for s in stepped],
-                    )
+                    outputs = [*range(len(self.live))]
+                    own = [by_position[operand.position] for operand in stepped]
                 size = sum(flat.width(self.results[output]) for output in outputs)
                 parts.append((outputs, self._product(near, columns, flat.join(own), size)))
 

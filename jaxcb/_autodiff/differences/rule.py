@@ -16,7 +16,7 @@ from jaxcb._autodiff.differences.operations import Differences, OfDifferences
 from jaxcb._autodiff.differences.options import ByArgument, SteppedOperand, for_argument
 from jaxcb._autodiff.differences.record import Record, ValueRecord
 from jaxcb._autodiff.differences.sparsity import Pattern
-from jaxcb._autodiff.differences.steps import Method, Scheme
+from jaxcb._autodiff.differences.steps import Method, Role, Scheme
 from jaxcb._autodiff.rule import (
     DeferredRule,
     Derivative,
@@ -184,7 +184,7 @@ class FirstDifferences(Differences):
         parts = [self._linear_tangents(operands, tangents, batch_rank)]
         size, first = self.function_size, [own.position for own in self.stepped]
         if moved := {index: tangent for index, tangent in tangents.items() if index < size}:
-            role: Any = "alone" if self.scheme.method == "complex" else "inner"
+            role: Role = "alone" if self.scheme.method == "complex" else "inner"
             scheme = dataclasses.replace(self.scheme, role=role)
             parts.append(
                 second_derivative(
