@@ -105,7 +105,7 @@ def test_a_parallel_function_is_differenced_on_the_pool():
 def test_a_hessian_however_near_zero(method):
     def model(x, np=np):
         """The last two results hide their rounding, since they cancel."""
-        smooth = np.exp(x[0] + 2 * x[1]) + np.sin(x[1]) * (1 + x[0] ** 3)
+        smooth = np.exp(x[0] + 2 * x[1]) + np.sin(x[1]) * (1 + x[0] * x[0] * x[0])
         return np.stack([smooth, np.exp(x[0]) + np.exp(x[1]) - 2, np.log(1 + x[0]) * np.cos(x[1])])
 
     f, _ = recorded(lambda x: model(x, xp()), Type((3,), float), method=method)
