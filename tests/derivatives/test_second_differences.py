@@ -14,6 +14,8 @@ from black_box import METHODS, chain, count, recorded
 from support import Type, assert_close, random, run, xp
 
 pytestmark = pytest.mark.usefixtures("x64")
+# For tests that are slow to compile, and differ from the others only in JAX's arithmetic.
+ONE_PLATFORM = pytest.mark.cpu_only
 
 
 def value(x, np=np):
@@ -47,8 +49,8 @@ def black_box(kind, scale=1):
 
 
 @pytest.mark.parametrize("kind", FIRST_ORDER)
-@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
-@pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize("outer", [jax.jacfwd, pytest.param(jax.jacrev, marks=ONE_PLATFORM)])
+@pytest.mark.parametrize("inner", [pytest.param(jax.jacfwd, marks=ONE_PLATFORM), jax.jacrev])
 def test_hessian(kind, outer, inner):
     x = random((3,), float)
     expected = jax.hessian(lambda x: value(x, jnp))(x)
@@ -61,6 +63,7 @@ def test_hessian_outside_jit_with_steps_from_the_values():
     assert_close(jax.hessian(black_box("vjp", scale=None))(x), expected, 1e-5)
 
 
+@ONE_PLATFORM
 def test_newton_converges_in_a_batch():
     f = buffer_callback(lambda x: np.cosh(x - 1).sum() + (x[0] - x[1]) ** 2, signature="(n)->()")
     f.def_finite_difference()
@@ -102,6 +105,7 @@ def test_a_parallel_function_is_differenced_on_the_pool():
 
 
 @pytest.mark.parametrize("method", METHODS)
+@ONE_PLATFORM
 def test_a_hessian_however_near_zero(method):
     def model(x, np=np):
         """The last two results hide their rounding, since they cancel."""
@@ -116,6 +120,7 @@ def test_a_hessian_however_near_zero(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@ONE_PLATFORM
 def test_a_second_derivative_that_grows_near_zero(method):
     f, points = recorded(np.log, method=method, bounds=(0, 1))
     x = jnp.logspace(-30, 0, 61)
