@@ -18,6 +18,9 @@ BEHAVIOUR := tests/calls tests/derivatives tests/safety
 USES_OF_CUPY := tests/gpu tests/calls/test_results.py tests/safety/test_nan_on.py \
 	$(patsubst %,tests/cuda/test_%.py,entry_point user_state cupy_functions) \
 	--deselect tests/calls/test_results.py::test_signature_broadcasts_leading_axes
+# To the host route these are ordinary calls, and test_difference_options.py takes it with every method.
+ACCURACY_OF_DIFFERENCES := $(patsubst %,tests/derivatives/test_%.py,\
+	finite_difference second_differences difference_calls check_differences)
 CONDA_PYTHON := $(CURDIR)/build/python3.14t/bin/python
 # One pip serves all environments, which saves installing and upgrading it in each.
 PIP := build/pip/bin/pip
@@ -79,7 +82,7 @@ test-cuda: .venv-test-cuda/jaxcb .venv-compiler/jaxcb .venv-test/jaxcb build/cup
 	.venv-compiler/bin/$(PYTEST) tests/cuda/test_compiler.py
 	.venv-test-cuda/bin/$(PYTEST) --platform no-gpu tests/gpu $(BEHAVIOUR)
 	PYTHONPATH=$(CURDIR)/build/cupy13 .venv-test-cuda/bin/$(PYTEST) --platform no-gpu $(USES_OF_CUPY)
-	.venv-test/bin/$(PYTEST) --platform via-host
+	.venv-test/bin/$(PYTEST) --platform via-host $(ACCURACY_OF_DIFFERENCES:%=--ignore %)
 
 build/cupy13: | .venv-test-cuda/dependencies
 	$(call PIP_INSTALL,.venv-test-cuda) --no-deps --target $@ "cupy-cuda13x<14" fastrlock
