@@ -184,11 +184,22 @@ def test_in_an_x64_block_inside_jit():
 
 
 @pytest.mark.usefixtures("x64")
-def test_a_function_whose_scale_lies_between_a_tiny_value_and_1():
-    f = buffer_callback(lambda x, scale: 1 / (x + scale))
+@pytest.mark.parametrize(
+    ("function", "derivative"),
+    [
+        (lambda x, size: 1 / (x + size), lambda x, size: -1 / (x + size) ** 2),
+        (lambda x, size: np.hypot(x, size) + x, lambda x, size: x / np.hypot(x, size) + 1),
+        (
+            lambda x, size: size * np.logaddexp(0, x / size),
+            lambda x, size: 1 / (1 + np.exp(-x / size)),
+        ),
+    ],
+)
+def test_a_function_whose_scale_lies_between_a_tiny_value_and_1(function, derivative):
+    f = buffer_callback(function)
     f.def_finite_difference()
-    x, scale = 10 ** np.sort(np.random.default_rng(0).uniform(-24, -3, (2, 300)), 0)
-    np.testing.assert_allclose(jax.vmap(jax.grad(f))(x, scale), -1 / (x + scale) ** 2, 1e-4)
+    x, scale = 10 ** np.sort(np.random.default_rng(0).uniform(-24, -3, (2, 600)), 0)
+    np.testing.assert_allclose(jax.vmap(jax.grad(f))(x, scale), derivative(x, scale), 1e-4)
 
 
 def test_the_step_suits_a_result_that_is_narrower_than_the_argument(x64):

@@ -153,8 +153,8 @@ def _is_too_long(known: _Trial, found: _Trial, noise: float, most_luck: float) -
     # Rounded values can lie on a line by chance, but their error is at most the root of its doubt.
     chance = jnp.sqrt(known.relative_doubt)
     was_chance = (gap <= 2 * chance * size) & (found.relative_doubt <= chance)
-    # A parabola is far from straight, and still gives the right slope.
-    bent_away = gap > jnp.maximum(known.doubt, found.doubt / 10)
+    # A parabola is far from straight, and still gives the right slope. Other curves do not.
+    bent_away = gap > jnp.maximum(known.doubt, found.doubt / 1000)
     differs = jnp.where(
         found.relative_doubt > 0.1, bent_away, (gap > 4 * known.doubt) & ~was_chance
     )
