@@ -42,7 +42,8 @@ RULES = {
         recorded.declare_residual(f, -1, ("reverse",)),
     ),
     "jacobian": lambda f: f.def_value_and_jacobian(recorded.with_jacobian, wrt=("x", "y")),
-    "differences": lambda f: f.def_finite_difference(),
+    # Loops can feed sin a large value, at which it varies as fast as at 1.
+    "differences": lambda f: f.def_finite_difference(scale=1),
 }
 
 
@@ -115,7 +116,9 @@ def assert_only_asked_points(step):
         np.unique(points, axis=0) for points in (recorded.points, recorded.twins_points)
     )
     for point in found:
-        assert np.abs(asked - point).max(1).min() <= step, f"Nobody asked for {point}."
+        # XLA's threads are outside the x64 block, so the twin's record can be in float32.
+        is_near = np.isclose(asked, point, rtol=1e-7, atol=step)
+        assert is_near.all(1).any(), f"Nobody asked for {point}."
 
 
 def assert_residuals_are_let_go(f):
@@ -131,6 +134,8 @@ def assert_residuals_are_let_go(f):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_programs(seed):
+    if seed % 200 == 199:  # The programs in JAX's caches would use up Linux's memory mappings.
+        jax.clear_caches()
     draw = Random(seed)
     rule, stack, method = draw.choice(list(RULES)), draw_stack(draw), draw.choice(VMAP_METHODS)
     signature, shape = draw.choice([None, "(),()->()"]), draw.choice([(), (2,)])
