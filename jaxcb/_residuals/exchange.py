@@ -74,14 +74,18 @@ class StoreExchange:
         self._store.make_room(*_core.current_run())
 
     def hold(self, residual: Any) -> Homebound:
-        """Call it on the thread that has made the residual."""
-        return Homebound(residual, self._store.homes)
+        """Call it on the thread that has made the residual, before a later call can change it."""
+        store = self._store
+        held = Homebound(residual, store.homes)
+        if store.watch:
+            store.watch.note(self._name, held)
+        return held
 
     def deposit(self, held: Homebound, ports: Ports = _core) -> None:
         run, device = _core.current_run()
         batch_shape = ports.port_shape(self._port)[:-1]
         entry = Entry(held, batch_shape, device if self._on_gpu else None)
-        place = self._watching(held).deposit(run, device, entry)
+        place = self._store.deposit(run, device, entry)
         ports.fill_port(self._port, tickets.issue(self._maker.stamp, run, *place, batch_shape))
 
     def withdraw(self, ports: Ports = _core) -> Claim | Absent:
@@ -103,13 +107,7 @@ class StoreExchange:
         return Claim(store.find_recomputed(key), rows, key)
 
     def replace(self, claim: Claim, held: Homebound) -> None:
-        self._watching(held).keep_recomputed(_core.current_run()[0], claim.key, held)
-
-    def _watching(self, held: Homebound) -> ResidualStore:
-        store = self._store
-        if store.watch:
-            store.watch.note(self._name, held)
-        return store
+        self._store.keep_recomputed(_core.current_run()[0], claim.key, held)
 
     @property
     def _store(self) -> ResidualStore:

@@ -40,9 +40,8 @@ class SharingWatch:
         self._adviser, self._calls = Adviser(), itertools.count()
         #: The residuals that are being kept, by `id`.
         self._kept: weakref.WeakValueDictionary[int, Homebound] = weakref.WeakValueDictionary()
-        #: The states of their mutable parts, by `id`.
-        self._states: weakref.WeakKeyDictionary[Homebound, dict[int, Hashable]]
-        self._states = weakref.WeakKeyDictionary()
+        #: The first few, with the states of their mutable parts by `id`. Threads only append.
+        self._inspected: list[tuple[weakref.ref[Homebound], dict[int, Hashable]]] = []
 
     def note(self, name: str, held: Homebound) -> None:
         value = held.value
@@ -56,10 +55,11 @@ class SharingWatch:
         """A part may be a constant, such as a matrix, so only one that has changed counts."""
         parts = [part for part in _parts(held.value) if id(part) not in _shared_on_purpose]
         states = {id(part): _state(part) for part in parts}
-        for earlier, part in itertools.product(list(self._states.values()), parts):
+        alive = [earlier for owner, earlier in self._inspected if owner() is not None]
+        for earlier, part in itertools.product(alive, parts):
             if earlier.get(id(part), states[id(part)]) != states[id(part)]:
                 self._warn(name, f"one {type(part).__name__}, and changed it, within the residual")
-        self._states[held] = states
+        self._inspected.append((weakref.ref(held), states))
 
     def _warn(self, name: str, found: str) -> None:
         self._adviser.warn(

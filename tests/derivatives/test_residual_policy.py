@@ -324,6 +324,14 @@ def warnings_of(residual_for, **options):
     return [str(warning.message) for warning in caught]
 
 
+class EagerPool(concurrent.futures.ThreadPoolExecutor):
+    """Its tasks are finished before the caller can look at any of them."""
+
+    def submit(self, *args, **kwargs):
+        concurrent.futures.wait([future := super().submit(*args, **kwargs)])
+        return future
+
+
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
     "wrap",
@@ -343,8 +351,8 @@ def test_one_object_in_several_residuals_warns_once(wrap):
         work[:], solver.slope = x, np.cos(x)
         return wrap(work, solver)
 
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        for options in ({}, {"executor": pool}):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, EagerPool(1) as eager_pool:
+        for options in ({}, {"executor": pool}, {"executor": eager_pool}):
             (message,) = warnings_of(reused, **options)
             assert "residual of several calls" in message
             assert "Make a new object in each call" in message
