@@ -17,7 +17,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from jaxcb._base.errors import CallbackError
 from jaxcb._torch import modules
 from jaxcb._torch.recording import Recording, recordings
-from jaxcb._torch.sinks import Sinks, nodes_of
+from jaxcb._torch.sinks import Sinks
+from jaxcb._torch.tensors import nodes_of
 
 Flat: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 Tensors: TypeAlias = dict[int, Any]

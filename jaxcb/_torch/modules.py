@@ -16,6 +16,7 @@ import torch
 
 from jaxcb._torch import state
 from jaxcb._torch.state import Change, Place, Snapshot
+from jaxcb._torch.tensors import has_address
 
 #: For all that PyTorch shares among threads: modules, generators, and the level of forward mode.
 SHARED_STATE = threading.RLock()
@@ -41,8 +42,7 @@ class Weight(NamedTuple):
 
 def memory_of(tensor: Any) -> Hashable:
     """Equal for two tensors that show the same memory in the same way."""
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    if not is_plain or not tensor.data_ptr():
+    if not has_address(tensor):
         return id(tensor)
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 

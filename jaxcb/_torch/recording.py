@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree
 
 from jaxcb._base.errors import CallbackError
 from jaxcb._torch.modules import Swap
+from jaxcb._torch.tensors import tensors_in
 
 _GRAD = torch.autograd.grad
 _READ_GRAD = torch.Tensor.grad.__get__
@@ -111,11 +111,11 @@ class InnerAutograd(TorchFunctionMode):  # type: ignore[misc]
             return self._marked(func(*args), self._roots)
         # The code's own pass must not free the graph that is being recorded.
         found = func(*args, **kwargs | {"retain_graph": True})
-        sources = _tensors((args[0], kwargs.get("grad_outputs"), kwargs.get("gradient")))
+        sources = tensors_in((args[0], kwargs.get("grad_outputs"), kwargs.get("gradient")))
         if func is not _GRAD:
             self._roots += [] if kwargs.get("create_graph") else sources
             return found
-        self._note(_tensors(args[1]))
+        self._note(tensors_in(args[1]))
         if kwargs.get("create_graph"):
             return found
         return tuple(self._marked(gradient, sources) for gradient in found)
@@ -123,15 +123,11 @@ class InnerAutograd(TorchFunctionMode):  # type: ignore[misc]
     def _note(self, variables: Sequence[Any]) -> None:
         recording, (arguments, params) = self._recording, self._given
         recording.calls_autograd = True
-        recording.arguments = set(map(id, _tensors(arguments)))
-        given = recording.arguments | set(map(id, _tensors(params)))
+        recording.arguments = set(map(id, tensors_in(arguments)))
+        given = recording.arguments | set(map(id, tensors_in(params)))
         recording.detached |= {x.shape for x in variables if x.is_leaf and id(x) not in given}
 
     def _marked(self, gradient: Any, sources: Sequence[Any]) -> Any:
         if gradient is None or not torch.is_grad_enabled():
             return gradient
         return _Cut.apply(self._recording, gradient, *sources)
-
-
-def _tensors(tree: Any) -> list[Any]:
-    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]

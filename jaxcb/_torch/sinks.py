@@ -14,17 +14,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-
-def nodes_of(outputs: Sequence[Any]) -> Iterator[tuple[Any, Sequence[Any]]]:
-    """Each node of a graph, with its edges."""
-    pending: list[Any] = [getattr(output, "grad_fn", None) for output in outputs]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            edges = node.next_functions
-            pending += [earlier for earlier, _ in edges]
-            yield node, edges
+from jaxcb._torch.tensors import nodes_of
 
 
 class Sinks:

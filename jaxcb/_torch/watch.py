@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from jaxcb._torch.tensors import has_address, nodes_of, tensors_in
+
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 #: The schema of batch normalisation does not say that it writes these.
 _STATISTICS = ("running_mean", "running_var")
@@ -39,10 +41,6 @@ class StaleWeight(ValueError):
 
 def storage_of(tensor: Any) -> Any:
     return tensor.untyped_storage() if tensor.layout is torch.strided else tensor
-
-
-def _tensors(tree: Any) -> list[Any]:
-    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 class _Storages:
@@ -92,7 +90,7 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         return tensor
 
     def forbid(self, weights: Mapping[str, Any]) -> None:
-        self._forbidden = {x.data_ptr(): n for n, x in weights.items() if _has_address(x)}
+        self._forbidden = {x.data_ptr(): n for n, x in weights.items() if has_address(x)}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -120,7 +118,7 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         if func.namespace == "prim":
             return func(*args, **kwargs)
         leaves = _pytree.tree_leaves((args, kwargs))
-        tensors = _tensors(leaves)
+        tensors = tensors_in(leaves)
         derived = [tensor for tensor in tensors if tensor in self.derived]
         self._check_weights([tensor for tensor in tensors if tensor not in self.derived])
         # One of a higher order, such as `torch.cond`, is pure.
@@ -135,12 +133,14 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
             self.has_read |= not is_plain or not _READING.isdisjoint(func.tags)
             with self.fake_mode or contextlib.nullcontext():
                 result = func(*args, **kwargs)
-            self.derived.update([*targets, *_tensors(result)])
+            self.derived.update([*targets, *tensors_in(result)])
         else:
             result = func(*args, **kwargs)
         given = {id(storage_of(tensor)) for tensor in tensors}
         is_fresh = func is torch.ops.aten.lift_fresh.default
-        self._new.update(x for x in _tensors(result) if is_fresh or id(storage_of(x)) not in given)
+        self._new.update(
+            x for x in tensors_in(result) if is_fresh or id(storage_of(x)) not in given
+        )
         return result
 
     def _save(self, targets: Iterable[Any], generators: Iterable[Any]) -> None:
@@ -156,13 +156,8 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         """Looks at the tensors, and at those that autograd says they were computed from."""
         if not self._forbidden:
             return
-        pending, seen = [tensor.grad_fn for tensor in tensors], set()
-        while pending:
-            if (node := pending.pop()) is not None and node not in seen:
-                seen.add(node)
-                pending += [earlier for earlier, _ in node.next_functions]
-                tensors += [node.variable] if hasattr(node, "variable") else []
-        for tensor in filter(_has_address, tensors):
+        sources = [node.variable for node, _ in nodes_of(tensors) if hasattr(node, "variable")]
+        for tensor in filter(has_address, tensors + sources):
             if path := self._forbidden.get(tensor.data_ptr()):
                 raise StaleWeight(
                     f"{self._name}: the module computes with its own {path}, or a value cached "
@@ -171,18 +166,13 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
                 )
 
 
-def _has_address(tensor: Any) -> bool:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return bool(is_plain and tensor.data_ptr())
-
-
 def _targets(func: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Any]:
     """The tensors that an operation writes."""
     parameters = func._schema.arguments
     given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | {**kwargs}
     statistics = _STATISTICS if given.get("training") else ()
     written = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
-    return _tensors([given.get(name) for name in (*written, *statistics)])
+    return tensors_in([given.get(name) for name in (*written, *statistics)])
 
 
 class _Exports(TorchFunctionMode):  # type: ignore[misc]
