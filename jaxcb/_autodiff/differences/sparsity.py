@@ -25,7 +25,7 @@ def remembered(
 
     @functools.wraps(method)
     def remembering(pattern: Pattern, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        key = (method, *args)
+        key = (method, args, *kwargs.items())
         if key not in pattern.derived:
             pattern.derived[key] = method(pattern, *args, **kwargs)
         found: T = pattern.derived[key]
