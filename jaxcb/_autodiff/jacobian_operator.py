@@ -195,21 +195,34 @@ def _multiply(task: _Task, vectors: Sequence[Any], out: Sequence[Any], residual:
             raise _refusal(task, name, shape, f"a {type(operator).__name__}")
         if tuple(getattr(operator, "shape", shape)) != shape:
             raise _refusal(task, name, shape, f"an operator of shape {tuple(operator.shape)}")
-        columns = math.prod(vector.shape[1:])
-        product = (operator.T if task.transposed else operator) @ vector.reshape(
-            len(vector), columns
-        )
-        if tuple(getattr(product, "shape", ())) != (len(target), columns):
-            found = f"an operator whose product has shape {getattr(product, 'shape', None)}"
-            raise _refusal(task, name, shape, f"{found}, and not {len(target), columns},")
-        if "complex" in str(product.dtype) and "complex" not in str(target.dtype):
-            raise CallbackError(
-                f"{task.name} returned a complex operator for {name}, but that and the result are "
-                "real. Return a real one."
-            )
-        # An np.matrix stays 2-D whatever it is told, so it is the target that is reshaped.
-        target = target.reshape(product.shape)
-        target[...] = target + product if number and not task.transposed else product
+        try:
+            product = _product(task, name, shape, operator, vector)
+            if "complex" in str(product.dtype) and "complex" not in str(target.dtype):
+                raise CallbackError(
+                    f"{task.name} returned a complex operator for {name}, but that and the result "
+                    "are real. Return a real one."
+                )
+            # An np.matrix stays 2-D whatever it is told, so it is the target that is reshaped.
+            target = target.reshape(product.shape)
+            target[...] = target + product if number and not task.transposed else product
+        except TypeError as error:
+            if (library := type(vector).__module__.partition(".")[0]) != "numpy":
+                error.add_note(
+                    f"{task.name} returned a {type(operator).__name__} for the Jacobian in {name}, "
+                    f"which has to multiply {library}'s arrays. Return one of {library}'s own, or "
+                    "pass arrays='numpy' to use NumPy's or SciPy's."
+                )
+            raise
+
+
+def _product(task: _Task, name: str, shape: tuple[int, int], operator: Any, vector: Any) -> Any:
+    columns = math.prod(vector.shape[1:])
+    product = (operator.T if task.transposed else operator) @ vector.reshape(len(vector), columns)
+    expected = (shape[1] if task.transposed else shape[0], columns)
+    if tuple(getattr(product, "shape", ())) != expected:
+        found = f"an operator whose product has shape {getattr(product, 'shape', None)}"
+        raise _refusal(task, name, shape, f"{found}, and not {expected},")
+    return product
 
 
 def _refusal(task: _Task, name: str, shape: tuple[int, int], found: str) -> CallbackError:

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 from jax.sharding import PartitionSpec as P
+from scipy.sparse.linalg import aslinearoperator
 
 import jaxcb
 from jaxcb import CallbackError, buffer_callback, native_callback
@@ -174,6 +176,19 @@ def test_numpy_code_goes_through_the_host():
     program = jax.jit(buffer_callback(f, arrays="numpy"))
     assert_close(program(random(3)), -random(3))
     assert "xla_ffi_python_cpu_callback" in program.lower(random(3)).as_text()
+
+
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_array, aslinearoperator])
+def test_an_operator_on_the_host_names_the_remedy(kind, jacobian):
+    def double(**options):
+        f = buffer_callback(lambda x: 2 * x, **options)
+        f.def_value_and_jacobian(lambda x: (2 * x, kind(2 * np.eye(3))), operator=True)
+        return run(jacobian(f), random(3))
+
+    with raises_in_call(TypeError, "Jacobian in x, .* multiply cupy's arrays.*arrays='numpy'"):
+        double()
+    assert_close(double(arrays="numpy"), 2 * jnp.eye(3))
 
 
 def test_native_functions_get_the_stream(driver):
