@@ -18,9 +18,10 @@ BEHAVIOUR := tests/calls tests/derivatives tests/safety
 USES_OF_CUPY := tests/gpu tests/calls/test_results.py tests/safety/test_nan_on.py \
 	$(patsubst %,tests/cuda/test_%.py,entry_point user_state cupy_functions) \
 	--deselect tests/calls/test_results.py::test_signature_broadcasts_leading_axes
-# To the host route these are ordinary calls, and test_difference_options.py takes it with every method.
-ACCURACY_OF_DIFFERENCES := $(patsubst %,tests/derivatives/test_%.py,\
-	finite_difference second_differences difference_calls check_differences)
+# To the host route these are ordinary calls. test_difference_options.py takes it with every method
+# of differences, and test_random_programs.py under stacks of transformations.
+ORDINARY_CALLS := $(patsubst %,tests/derivatives/test_%.py,\
+	finite_difference second_differences difference_calls check_differences check compositions)
 CONDA_PYTHON := $(CURDIR)/build/python3.14t/bin/python
 # One pip serves all environments, which saves installing and upgrading it in each.
 PIP := build/pip/bin/pip
@@ -82,7 +83,7 @@ test-cuda: .venv-test-cuda/jaxcb .venv-compiler/jaxcb .venv-test/jaxcb build/cup
 	.venv-compiler/bin/$(PYTEST) tests/cuda/test_compiler.py
 	.venv-test-cuda/bin/$(PYTEST) --platform no-gpu tests/gpu $(BEHAVIOUR)
 	PYTHONPATH=$(CURDIR)/build/cupy13 .venv-test-cuda/bin/$(PYTEST) --platform no-gpu $(USES_OF_CUPY)
-	.venv-test/bin/$(PYTEST) --platform via-host $(ACCURACY_OF_DIFFERENCES:%=--ignore %)
+	.venv-test/bin/$(PYTEST) --platform via-host $(ORDINARY_CALLS:%=--ignore %)
 
 build/cupy13: | .venv-test-cuda/dependencies
 	$(call PIP_INSTALL,.venv-test-cuda) --no-deps --target $@ "cupy-cuda13x<14" fastrlock
@@ -151,7 +152,7 @@ $(CONDA_PYTHON):
 	micromamba create -q -y -p $(CURDIR)/build/python3.14t -c conda-forge python-freethreading=3.14
 
 .venv-free-threaded/dependencies build/wheel-free-threaded: | $(filter $(CONDA_PYTHON),$(FREE_THREADED_PYTHON))
-build/wheel-free-threaded: WHEEL_FLAGS = $(ONE_UNIT)
+build/wheel-free-threaded build/wheel-newest: WHEEL_FLAGS = $(ONE_UNIT)
 
 # The newest CUDA plug-in, with the JAX of its version, since it can come out later than JAX.
 .venv-compiler/dependencies: pyproject.toml | $(PIP)
