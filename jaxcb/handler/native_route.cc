@@ -104,7 +104,7 @@ class NativeCall final : public Caller {
   void call(const Element& element) override;
 
  private:
-  /// A argument that differs from element to element.
+  /// An argument that differs from element to element.
   struct Pointer {
     uint8_t position;
     bool is_copy;

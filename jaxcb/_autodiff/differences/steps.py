@@ -114,7 +114,4 @@ def fit_to_bounds(steps: Steps, x: jax.Array, lower: jax.Array, upper: jax.Array
         return jnp.minimum(jnp.where(side < 0, below, above), jnp.where(side > 0, above, below))
 
     side = jnp.where(room(steps.side) >= reach, steps.side, jnp.where(above >= below, 1, -1))
-    fitted = Steps(
-        jnp.minimum(steps.size, room(side)), side, jnp.minimum(steps.longest, room(side))
-    )
-    return fitted.only(lower < upper)
+    return Steps(jnp.minimum(steps.size, room(side)), side, jnp.minimum(steps.longest, room(side)))
