@@ -26,6 +26,12 @@ def peak_bytes() -> int:
     return int(status.split("VmHWM:")[1].split()[0]) * 1024
 
 
+def forget_peak() -> int:
+    """Lowers the peak to the present size, and returns that."""
+    pathlib.Path("/proc/self/clear_refs").write_text("5")
+    return peak_bytes()
+
+
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
     """A process's peak never falls, and is inherited from its parent through fork and exec."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:

@@ -3,7 +3,6 @@
 The model has the size of distilgpt2, with random weights, so that nothing is downloaded.
 """
 
-import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +14,7 @@ import transformers
 
 import jaxcb
 
-from footprint import in_new_process, peak_bytes
+from footprint import forget_peak, in_new_process, peak_bytes
 from timing import Case, print_table
 
 TOKENS = np.random.default_rng(0).integers(0, 50257, (1, 256), np.int32)
@@ -84,8 +83,7 @@ def _peak(model: Any, case: dict[str, bool], contender: str) -> float:
         run = _in_jax(model, params, tokens, OPTIONS[contender], **case)
     else:
         run = _in_pytorch(model, tokens, is_frozen=case.get("is_frozen", False))
-    pathlib.Path("/proc/self/clear_refs").write_text("5")  # Lowers the peak to the present size.
-    before = peak_bytes()
+    before = forget_peak()
     for _ in range(2):
         run()
     return (peak_bytes() - before) / sum(value.nbytes for value in params.values())

@@ -13,7 +13,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from contenders import BUFFER, PURE
-from footprint import MIB, in_new_process, peak_bytes
+from footprint import MIB, forget_peak, in_new_process, peak_bytes
 from jobs import BY_HAND, JOBS
 from timing import Case, best_times, number, print_table
 
@@ -51,9 +51,7 @@ def _peak_growth(title: str, contender: str) -> float:
     program.func.lower(*program.args).compile()
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    # Linux can forget the peak that building the program has set.
-    pathlib.Path("/proc/self/clear_refs").write_text("5")
-    before = peak_bytes()
+    before = forget_peak()
     jax.block_until_ready(program())
     return (peak_bytes() - before) / MIB
 

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from support import to_host
+
 #: The pairs at which the function has run, and at which its twin has.
 points, twins_points = [], []
 tapes = weakref.WeakSet()
@@ -17,8 +19,7 @@ def clear():
 
 
 def _pairs(x, y):
-    x, y = (value.get() if hasattr(value, "get") else np.asarray(value) for value in (x, y))
-    return np.stack(np.broadcast_arrays(x, y), -1).reshape(-1, 2).tolist()
+    return np.stack(np.broadcast_arrays(to_host(x), to_host(y)), -1).reshape(-1, 2).tolist()
 
 
 def twin(x, y):
