@@ -20,13 +20,14 @@ nanobind_add_module(_core FREE_THREADED NOMINSIZE LTO NB_SUPPRESS_WARNINGS
   jaxcb/_core.cc
   jaxcb/device/driver.cc
   jaxcb/device/entry.cc
+  jaxcb/handler/audit.cc
   jaxcb/handler/buffer.cc
-  jaxcb/handler/checks.cc
   jaxcb/handler/execute.cc
   jaxcb/handler/failure.cc
   jaxcb/handler/ffi.cc
   jaxcb/handler/interpreter.cc
   jaxcb/handler/interrupts.cc
+  jaxcb/handler/marks.cc
   jaxcb/handler/native_route.cc
   jaxcb/handler/plan.cc
   jaxcb/handler/python_call.cc

@@ -26,21 +26,33 @@ void bind_port(nb::module_& module) {
       .value("SCRATCH", Role::kScratch)
       .value("ZEROED", Role::kZeroed)
       .value("UPDATED", Role::kUpdated);
+  nb::enum_<Guard>(module, "Guard")
+      .value("NONE", Guard::kNone)
+      .value("ALONE", Guard::kAlone)
+      .value("SHARED", Guard::kShared);
   nb::class_<PlannedPort>(module, "PlannedPort")
       .def(
           "__init__",
-          [](PlannedPort* self, Role role, size_t donor, bool passed, bool fortran,
-             nb::object dtype, std::optional<uint8_t> dlpack_code, size_t component_size,
-             uint64_t invalid_bits) {
+          [](PlannedPort* self, Role role, size_t donor, bool passed, Guard guard, bool fortran,
+             nb::type_object array_type, nb::object dtype, std::optional<uint8_t> dlpack_code,
+             size_t component_size, uint64_t invalid_bits) {
             auto itemsize = nb::cast<size_t>(dtype.attr("itemsize"));
             nb::dlpack::dtype dlpack_dtype;
             if (dlpack_code) dlpack_dtype = {*dlpack_code, static_cast<uint8_t>(8 * itemsize), 1};
-            new (self)
-                PlannedPort{role,         donor,    passed,         fortran,     std::move(dtype),
-                            dlpack_dtype, itemsize, component_size, invalid_bits};
+            new (self) PlannedPort{role,
+                                   donor,
+                                   passed,
+                                   guard,
+                                   fortran,
+                                   std::move(array_type),
+                                   std::move(dtype),
+                                   dlpack_dtype,
+                                   itemsize,
+                                   component_size,
+                                   invalid_bits};
           },
-          "role"_a, "donor"_a, "passed"_a, "fortran"_a, "dtype"_a, "dlpack_code"_a.none(),
-          "component_size"_a, "invalid_bits"_a);
+          "role"_a, "donor"_a, "passed"_a, "guard"_a, "fortran"_a, "array_type"_a, "dtype"_a,
+          "dlpack_code"_a.none(), "component_size"_a, "invalid_bits"_a);
 }
 
 void bind_plan(nb::module_& module) {
@@ -111,17 +123,16 @@ NB_MODULE(_core, module) {
   module.attr("cuda_handler") = nb::capsule(reinterpret_cast<void*>(&cuda_handler));
   module.def("is_debugging", &is_debugging);
   module.def("add_debug_depth", [](int change) { debug_depth += change; });
-  module.def("add_interrupt_watchers", &add_interrupt_watchers);
-  module.def("interrupt_count", &interrupt_count,
-             "How often SIGINT has come while there were watchers.");
+  module.def(
+      "checksum",
+      [](uintptr_t address, size_t bytes) {
+        Depth depth = bytes > kLargestCopied ? Depth::kPages : Depth::kWhole;
+        return checksum({reinterpret_cast<char*>(address), bytes, depth}, nullptr);
+      },
+      "Of host memory, as deep as the audit goes.");
   module.def("hold_interrupt", &hold_interrupt);
   module.def("release_interrupt", &release_interrupt);
   module.def("detach_array", &detach_array,
              "Moves a view onto a private copy of its values, or empties it if it is large.");
-  module.def(
-      "close_on_release",
-      [] {
-        return nb::object(nb::capsule(&debug_depth, [](void*) noexcept { Interpreter::close(); }));
-      },
-      "An object whose release waits for running calls and refuses later ones.");
+  module.def("close", &Interpreter::close, "Waits for running calls, and refuses later ones.");
 }

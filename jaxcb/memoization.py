@@ -18,7 +18,7 @@ from jaxcb._base.homebound import Homebound, Homes, release_waiting
 from jaxcb._base.portable import Portable
 from jaxcb._model import functions
 from jaxcb._model.nodes import Static
-from jaxcb._residuals.sharing import share_on_purpose
+from jaxcb._residuals.changes import share_on_purpose
 from jaxcb.device.cupy_arrays import is_cupy_array
 
 R = TypeVar("R")

@@ -19,8 +19,6 @@ from jaxcb._tracing.declaration import Declaration, FixedResult, has_type, one_o
 from jaxcb._tracing.trace import trace_call
 from jaxcb.callback import check_nested
 
-#: Code that was written for JAX's callback may keep its inputs. Below this size, it gets copies.
-_SMALL_INPUT = 2**20
 _VMAP_METHODS = (
     "sequential",
     "sequential_unrolled",
@@ -45,9 +43,9 @@ def pure_callback(
     Calls may overlap. To differentiate the function, declare it with `buffer_callback`.
 
     Args:
-        callback: Gets NumPy arrays, and returns its result. An array of 1 MiB or more is valid
-            only during the call. If it has a required parameter `out` that the arguments leave
-            free, it gets the buffers, and no copies, as with `buffer_callback`.
+        callback: Gets NumPy copies of the arguments, and returns its result. If it has a required
+            parameter `out` that the arguments leave free, it gets the buffers, and no copies, as
+            with `buffer_callback`.
         result_shape_dtypes: A pytree of things with `shape` and `dtype`.
         *args: Pytrees of arrays for the callback.
         sharding: The one device that runs the callback in a sharded program.
@@ -100,7 +98,8 @@ def _declare(
         zero_out=False,
         locks=(),
         sharding=sharding,
-        copies_inputs_below=0 if function.parameters.takes_out else _SMALL_INPUT,
+        # Code that was written for JAX's callback may keep its inputs, or overwrite them.
+        copies_inputs=not function.parameters.takes_out,
         returns_loosely=not function.parameters.takes_out,
     )
     return Declaration(callee, function.parameters, FixedResult(structs))

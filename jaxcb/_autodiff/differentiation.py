@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from jaxcb._autodiff import failed_members
 from jaxcb._autodiff.differences.record import ValueRecord
 from jaxcb._autodiff.differences.saving import with_saved_differences
+from jaxcb._autodiff.failed_members import Guard, Members
 from jaxcb._autodiff.jacobian import Jacobian
 from jaxcb._autodiff.linear import transpose_call
 from jaxcb._autodiff.rule import Derivative, ForwardPass, Point, by_direct_rule
@@ -37,7 +38,12 @@ def _jvp(
     elif isinstance(operation, TracedCall | ForwardPass):
         results, changes = _call_jvp(operation, operands, perturbations, batch_rank, is_reverse)
     else:
-        changes = operation.jvp(operands, perturbations, batch_rank)
+        derivative = functools.partial(operation.jvp, operands, batch_rank=batch_rank)
+        if operation.callee.nan_on and not isinstance(operation, Guard):
+            members = Members.of(operation.call, operands, batch_rank)
+            changes = members.settled(derivative, perturbations)
+        else:
+            changes = derivative(perturbations)
         results = primitive.bind(operation, operands, batch_rank)
     changes = conform(changes, operands, batch_rank)
     return results, [
@@ -71,16 +77,18 @@ def _call_jvp(
         *(own for own in (jacobian.records if jacobian else ()) if isinstance(own, ValueRecord)),
     ]
     point = Point(call, operands, batch_rank, next(filter(None, forward_passes), None))
-    flag = None
-    if call.callee.nan_on:
-        tangents, flag = failed_members.flagged(call, tangents, operands, batch_rank)
-    parts = [running.extra_tangents(point, tangents)] if running else []
-    parts += [rule.tangents(point, {i: tangents[i] for i in own}) for rule, own in direct]
-    if jacobian is not None:
-        parts.append(jacobian.apply(point, [tangents[index] for index in deferred]))
-    changes = add_up(parts)
-    if flag is not None:
-        changes = failed_members.cleared(call, changes, flag, batch_rank)
+    members = Members.at(point) if call.callee.nan_on else None
+
+    def derivative(tangents: Values) -> Values:
+        parts = [running.extra_tangents(point, tangents)] if running else []
+        for rule, own in direct:
+            at = point.moved_to(members.held_still()) if members and rule.is_jax_code else point
+            parts.append(rule.tangents(at, {index: tangents[index] for index in own}))
+        if jacobian is not None:
+            parts.append(jacobian.apply(point, [tangents[index] for index in deferred]))
+        return add_up(parts)
+
+    changes = members.settled(derivative, tangents) if members else derivative(tangents)
     return list(point.results if operation is call else point.outputs(operation)), changes
 
 

@@ -1,105 +1,180 @@
-"""Under `nan_on`, a failed batch element whose direction is all zeros has a derivative of zero.
+"""Under `nan_on`, a failed batch element has a derivative of NaN, or of zero where it is masked.
 
-Zero times NaN is NaN, whichever rule multiplies them. So a call's tangents pass through `Flag` on
-their way to its rules, and what comes back passes through `Clear`. The two are each other's
-transposes, so reverse mode flags the cotangents, and clears before a shared argument's are summed.
+A rule may give a finite number at a point where the function has failed, and zero times NaN is NaN.
+So jaxcb decides both cases itself. A call's tangents pass through `Flag` on their way to its rules,
+and what comes back passes through `Settle`. The two are each other's transposes, so reverse mode
+flags the cotangents, and settles each element before a shared argument's are summed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
-from jaxcb._autodiff.rule import Derivative
-from jaxcb._autodiff.values import Values, conform
+from jaxcb._autodiff.rule import Derivative, Point
+from jaxcb._autodiff.values import Values, conform, inexact, zeros
+from jaxcb._base import dtypes
 from jaxcb._model.operation import Port
 from jaxcb._primitive import primitive
 from jaxcb._tracing.origin import TracedCall
 
-# It is floating, so that JAX carries it along with the tangents.
+# It is floating, so that JAX carries it along with the tangents. It is never negative.
 _FLAG = Port("whether the direction is nonzero", (), np.dtype(np.float32))
 
 
-def flagged(
-    call: TracedCall, tangents: Values, operands: Sequence[jax.Array], batch_rank: int
-) -> tuple[Values, jax.Array]:
-    pairs = {
-        index: _flag(call, tangent, batch_rank)
-        for index, tangent in conform(tangents, operands, batch_rank).items()
-    }
-    first, *rest = (flag for _, flag in pairs.values())
-    return {index: tangent for index, (tangent, _) in pairs.items()}, sum(rest, first)
+@dataclass(frozen=True)
+class Members:
+    """The batch elements of one operation, and which of them have failed."""
+
+    call: TracedCall
+    operands: Sequence[jax.Array]
+    batch_rank: int
+    failed: jax.Array
+
+    @classmethod
+    def at(cls, point: Point) -> Members:
+        """A failed call has nothing but NaN in its floating results."""
+        call, rank = point.call, point.batch_rank
+        results = [point.results[index] for index in inexact(call.results)]
+        checks = [jnp.isnan(y).all(range(rank, y.ndim)) for y in results if 0 not in y.shape[rank:]]
+        if not checks:
+            return cls.of(call, point.operands, rank)
+        return cls(call, point.operands, rank, functools.reduce(operator.and_, checks))
+
+    @classmethod
+    def of(cls, call: TracedCall, operands: Sequence[jax.Array], batch_rank: int) -> Members:
+        """For a derivative, which cannot tell. Its rule may fail by itself."""
+        return cls(call, operands, batch_rank, jnp.zeros((1,) * batch_rank, bool))
+
+    def settled(self, derivative: Callable[[Values], Values], tangents: Values) -> Values:
+        """Applies a linear function to tangents."""
+        tangents, flag = self._flagged(tangents)
+        flag *= _moves(self.call, self.batch_rank)(self.failed, *self.operands)
+        return {
+            index: _settle(self.call, change, flag, self.failed, self.batch_rank)
+            for index, change in derivative(tangents).items()
+        }
+
+    def held_still(self) -> list[jax.Array]:
+        """The operands for a rule in JAX code, whose own derivative is NaN for a failed element."""
+
+        def held(x: jax.Array) -> jax.Array:
+            failed = jnp.expand_dims(self.failed, range(self.batch_rank, x.ndim))
+            return jnp.where(failed, jax.lax.stop_gradient(x), x)
+
+        spread = conform(dict(enumerate(self.operands)), self.operands, self.batch_rank)
+        pairs = enumerate(self.operands)
+        return [held(spread[i]) if dtypes.is_inexact(x.dtype) else x for i, x in pairs]
+
+    def _flagged(self, tangents: Values) -> tuple[Values, jax.Array]:
+        pairs = {
+            index: _flag(self.call, tangent, self.failed, self.batch_rank)
+            for index, tangent in conform(tangents, self.operands, self.batch_rank).items()
+        }
+        first, *rest = (flag for _, flag in pairs.values())
+        return {index: tangent for index, (tangent, _) in pairs.items()}, sum(rest, first)
 
 
-def cleared(call: TracedCall, changes: Values, flag: jax.Array, batch_rank: int) -> Values:
-    return {index: _clear(call, [change, flag], batch_rank) for index, change in changes.items()}
+def _moves(call: TracedCall, batch_rank: int) -> Callable[..., jax.Array]:
+    """Ones, whose derivatives flag a change of the operands. That gives NaN in every order."""
+
+    @jax.custom_jvp
+    def ones(failed: jax.Array, *operands: jax.Array) -> jax.Array:
+        one = jnp.ones((1,) * batch_rank, _FLAG.dtype)
+        return conform({0: one}, operands, batch_rank)[0]
+
+    @functools.partial(ones.defjvp, symbolic_zeros=True)
+    def _(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+        failed, *operands = primals
+        moved = {i: t for i, t in enumerate(tangents[1:]) if type(t) is not SymbolicZero}
+        moved = {i: t for i, t in moved.items() if not dtypes.is_float0(t)}
+        value = ones(*primals)
+        if not moved:
+            return value, jnp.zeros_like(value)
+        return value, value * Members(call, operands, batch_rank, failed)._flagged(moved)[1]
+
+    return ones
 
 
 def _port(value: jax.Array, batch_rank: int) -> Port:
     return Port("a derivative", value.shape[batch_rank:], value.dtype)
 
 
-def _flag(call: TracedCall, value: jax.Array, batch_rank: int) -> list[jax.Array]:
-    return primitive.bind(Flag(call, _port(value, batch_rank)), [value], batch_rank)
+def _flag(call: TracedCall, value: Any, failed: Any, batch_rank: int) -> list[jax.Array]:
+    return primitive.bind(Flag(call, _port(value, batch_rank)), [value, failed], batch_rank)
 
 
-def _clear(call: TracedCall, operands: Sequence[jax.Array], batch_rank: int) -> jax.Array:
-    return primitive.bind(Clear(call, _port(operands[0], batch_rank)), operands, batch_rank)[0]
+def _settle(call: TracedCall, value: Any, flag: Any, failed: Any, batch_rank: int) -> jax.Array:
+    operation = Settle(call, _port(value, batch_rank))
+    return primitive.bind(operation, [value, flag, failed], batch_rank)[0]
 
 
 @dataclass(frozen=True)
-class Flag(Derivative):
-    """Gives a value back, with 1 for each batch element in which it is not all zeros."""
+class Guard(Derivative):
+    """Is linear in all its operands but the last, which says which elements have failed."""
 
     call: TracedCall
     port: Port
+
+    def _settled(self, linear: Values, failed: jax.Array, batch_rank: int) -> jax.Array:
+        value, flag = (
+            linear[position] if position in linear else zeros(port, batch_rank)
+            for position, port in enumerate((self.port, _FLAG))
+        )
+        return _settle(self.call, value, flag, failed, batch_rank)
+
+
+class Flag(Guard):
+    """Gives a value back, with zeros for failed elements; and 1 where it was not all zeros."""
 
     @property
     def results(self) -> tuple[Port, ...]:
         return self.port, _FLAG
 
     def expand(self, operands: Sequence[jax.Array], batch_rank: int) -> Sequence[jax.Array]:
-        (value,) = operands
-        return value, jnp.any(value != 0, range(batch_rank, value.ndim)).astype(_FLAG.dtype)
+        value, failed = operands
+        axes = range(batch_rank, value.ndim)
+        kept = jnp.where(jnp.expand_dims(failed, axes), jnp.zeros((), value.dtype), value)
+        flag = jnp.any(value != 0, axes).astype(_FLAG.dtype)
+        return [*conform({0: kept, 1: flag}, operands, batch_rank).values()]
 
     def jvp(self, operands: Sequence[jax.Array], tangents: Values, batch_rank: int) -> Values:
-        return dict(enumerate(_flag(self.call, tangents[0], batch_rank)))
+        return dict(enumerate(_flag(self.call, tangents[0], operands[1], batch_rank)))
 
     def transpose(
         self, known: Values, unknown: list[int], cotangents: Values, batch_rank: int
     ) -> Values:
-        if len(cotangents) < 2:
-            return {0: cotangents[0]} if 0 in cotangents else {}
-        return {0: _clear(self.call, [cotangents[0], cotangents[1]], batch_rank)}
+        return {0: self._settled(cotangents, known[1], batch_rank)}
 
 
-@dataclass(frozen=True)
-class Clear(Derivative):
-    """Takes a value and flags. Where none is set, the value's NaNs become zeros."""
-
-    call: TracedCall
-    port: Port
+class Settle(Guard):
+    """Where its flag is set, a failed element becomes NaN. Where not, NaN becomes zero."""
 
     @property
     def results(self) -> tuple[Port, ...]:
         return (self.port,)
 
     def expand(self, operands: Sequence[jax.Array], batch_rank: int) -> Sequence[jax.Array]:
-        value, *flags = operands
-        is_still = jnp.expand_dims(sum(flags) == 0, range(batch_rank, value.ndim))
-        return [jnp.where(is_still & jnp.isnan(value), jnp.zeros((), value.dtype), value)]
+        value, flag, failed = operands
+        axes = range(batch_rank, value.ndim)
+        is_still, failed = jnp.expand_dims(flag == 0, axes), jnp.expand_dims(failed, axes)
+        nan = complex(np.nan, np.nan) if dtypes.is_complex(value.dtype) else np.nan
+        value = jnp.where(failed, np.array(nan, value.dtype), value)
+        value = jnp.where(is_still & jnp.isnan(value), jnp.zeros((), value.dtype), value)
+        return [conform({0: value}, operands, batch_rank)[0]]
 
     def jvp(self, operands: Sequence[jax.Array], tangents: Values, batch_rank: int) -> Values:
-        if 0 not in tangents:
-            return {}
-        return {0: _clear(self.call, [*tangents.values(), *operands[1:]], batch_rank)}
+        return {0: self._settled(tangents, operands[2], batch_rank)}
 
     def transpose(
         self, known: Values, unknown: list[int], cotangents: Values, batch_rank: int
     ) -> Values:
-        value, flag = _flag(self.call, cotangents[0], batch_rank)
-        return {position: flag if position else value for position in unknown}
+        return dict(enumerate(_flag(self.call, cotangents[0], known[2], batch_rank)))

@@ -15,6 +15,7 @@ from jaxcb._model.operation import Call, Port
 from jaxcb._model.parameters import Label
 from jaxcb._primitive import primitive
 from jaxcb._residuals import calls
+from jaxcb._residuals.calls import Saved
 from jaxcb._residuals.store import ResidualStore
 from jaxcb._tracing.arguments import Argument
 from jaxcb._tracing.declaration import Declaration
@@ -120,12 +121,11 @@ class Forward(ForwardPass):
         return [*primitive.bind(self.call, operands, batch_rank), deferred[0]]
 
 
-def residual_at(point: Point, rule: Rule) -> tuple[Call, jax.Array] | None:
-    """The call that makes a rule's residual and the ticket for it, if the rule takes one."""
+def residual_at(point: Point, rule: Rule) -> Saved | None:
+    """None unless the rule takes a residual."""
     own, made = point.passes.get(rule), point.forward_pass
     if not (isinstance(own, Forward) and isinstance(made, Forward)):
         return None
-    forward, ticket = own.rule.call_for(point.call), point.outputs(made)[-1]
-    if own.rule is not made.rule:
-        ticket = calls.exchanged_ticket(ticket, made.rule.call_for(point.call), forward)
-    return forward, ticket
+    forward = own.rule.call_for(point.call)
+    issuer = forward if own.rule is made.rule else made.rule.call_for(point.call)
+    return Saved(forward, issuer, point.outputs(made)[-1])

@@ -24,7 +24,6 @@ from jaxcb._model.functions import PythonFunction
 from jaxcb._model.nodes import Group, Operand, Output, Static
 from jaxcb._model.operation import LOOPED_METHODS, Call, Port
 from jaxcb._residuals import calls
-from jaxcb._residuals.store import ResidualStore
 from jaxcb._tracing.declaration import Declaration
 from jaxcb._tracing.origin import TracedCall
 
@@ -66,11 +65,7 @@ class OperatorRule(JacobianCodeRule, DeferredRule):
     )
 
     def fitted_to(self, owner: Declaration) -> Self:
-        # A linear function has one operator for every point.
-        store = ResidualStore(may_share=True)
-        maker = _OperatorMaker(
-            code=self.code, copy_inputs=True, store=store, wrt=None, is_joint=False
-        )
+        maker = _OperatorMaker(code=self.code, copy_inputs=True, wrt=None, is_joint=False)
         return dataclasses.replace(super().fitted_to(owner), maker=maker)
 
     def forward_pass(self, call: TracedCall) -> Forward:
@@ -121,7 +116,7 @@ class OperatorRule(JacobianCodeRule, DeferredRule):
         """Makes the batch axes that the operator lacks the columns of its product."""
         found = residual_at(point, self)
         assert found is not None
-        (forward, ticket), rank, call = found, point.batch_rank, point.call
+        (forward, _, ticket), rank, call = found, point.batch_rank, point.call
         batch = jnp.broadcast_shapes(*(vector.shape[:rank] for vector in vectors))
         axes = tuple(a for a in range(rank) if ticket.shape[a] == 1 and batch[a] != 1)
         last = range(-len(axes), 0)
@@ -148,10 +143,9 @@ class OperatorRule(JacobianCodeRule, DeferredRule):
             x64=call.x64,
         )
         values = [*point.operands, *map(as_columns, vectors)]
-        role = calls.TakesResidual(forward, tuple(range(count)))
         return [
             jnp.moveaxis(jnp.squeeze(result, axes), last, axes)
-            for result in calls.bind_rule(product, values, role, ticket, ())
+            for result in calls.bind_rule(product, values, found, tuple(range(count)), ())
         ]
 
 

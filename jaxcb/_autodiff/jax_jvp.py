@@ -14,6 +14,7 @@ from jaxcb._tracing.declaration import Declaration
 class JaxJvpRule(CodeRule, DirectRule):
     kind = "jax_jvp"
     rank = 1
+    is_jax_code = True
 
     def fitted_to(self, owner: Declaration) -> Self:
         if self.callback or self.code.parameters.requires_out:

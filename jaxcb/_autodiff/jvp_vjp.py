@@ -59,7 +59,7 @@ class _OneModeRule(CodeRule, DeferredRule):
         if residual is None:
             return builder.run(positional, keywords, out)
         keywords["residual"] = Static(calls.Residual)
-        return builder.run_with_residual(positional, keywords, out, point, *residual)
+        return builder.run_with_residual(positional, keywords, out, point, residual)
 
 
 class JvpRule(_OneModeRule):

@@ -51,6 +51,12 @@ class Point:
             self.computed[operation] = primitive.bind(operation, self.operands, self.batch_rank)
         return self.computed[operation]
 
+    def moved_to(self, operands: Sequence[jax.Array]) -> Point:
+        """The same point and results, with other tracers for the operands."""
+        point = copy.copy(self)
+        point.operands = operands
+        return point
+
     def with_direction_axis(self) -> Point:
         """The same point, for tangents that have one more batch axis in front."""
         point = copy.copy(self)
@@ -220,6 +226,9 @@ class ForwardPass(Derivative):
 
 class DirectRule(Rule):
     """Gives the tangent as JAX code that JAX can transpose, and differentiate again."""
+
+    #: Whether that code is the user's own.
+    is_jax_code: ClassVar[bool] = False
 
     def forward_pass(self, call: TracedCall) -> ForwardPass | None:
         return None

@@ -123,18 +123,16 @@ class RuleBuilder:
         keywords: dict[str, Node],
         out: Node,
         point: Point,
-        forward: Call,
-        saved: jax.Array,
+        saved: calls.Saved,
     ) -> Values:
-        """`saved` is the last result of `forward`, which can make the residual again."""
         for index, port in enumerate(self.call.operands):
             if index not in self._primal_places:
                 self._primal_places[index] = len(self._values)
                 self._operand(port, "primals.", point.operands[index])
         places = tuple(place for _, place in sorted(self._primal_places.items()))
-        call, role = self._call(positional, keywords, out), calls.TakesResidual(forward, places)
+        call = self._call(positional, keywords, out)
         return self._by_meaning(
-            calls.bind_rule(call, self._values, role, saved, point.direction_axes)
+            calls.bind_rule(call, self._values, saved, places, point.direction_axes)
         )
 
     def _call(self, positional: Sequence[Node], keywords: dict[str, Node], out: Node) -> Call:

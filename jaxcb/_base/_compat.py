@@ -10,20 +10,17 @@ import contextlib
 import functools
 import importlib
 import itertools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Effect, Primitive, find_top_trace
 from jax.extend.core.primitives import create_token_p
 from jax.interpreters import mlir, partial_eval
 
 TOKEN_TYPE: Any = create_token_p.abstract_eval()[0]
-
-_TRACING_OR_COMPILING = (
-    "/jax/core/compile/jaxpr_trace_duration",
-    "/jax/core/compile/backend_compile_duration",
-)
 
 with jax.core.eval_context():
     _EAGER_TRACE = type(find_top_trace(()))
@@ -243,30 +240,68 @@ def emit_host_callback(
     return results, token
 
 
-@functools.cache
-def _side_device() -> Any:
-    make_client = _find("calls_jax=True", "jaxlib.xla_client.make_cpu_client")
-    return make_client(asynchronous=False, num_devices=1).devices()[0]
+def cpu_pool_size() -> int:
+    """How many threads the CPU backend has for running programs. Each shard holds one."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    chosen = os.environ.get("PJRT_NPROC", os.environ.get("NPROC", ""))
+    return max(int(chosen) if chosen.isdigit() else cores or 1, jax.local_device_count("cpu"))
 
 
-@contextlib.contextmanager
-def on_side_client() -> Iterator[None]:
-    """Runs this thread's JAX code on a client of its own.
+_SIDE_CLIENT = "JAX code inside a callback"
 
-    The main client's threads may all be inside callbacks, waiting for that very code.
+
+class SideClient:
+    """Runs this thread's JAX code on a CPU client of its own, which needs no other thread.
+
+    A `jax.Array` from outside would still draw the work, or its own copying, to the main client's
+    threads. With `moves_arrays`, each operation gets a NumPy view in its place. That bypasses the
+    fast path of `jit`, so it is for when those threads may all be waiting in callbacks.
     """
-    with jax.set_mesh(None), jax.default_device(_side_device()):
-        yield
+
+    __slots__ = ("_outer_device", "_outer_trace", "_trace")
+
+    def __init__(self, *, moves_arrays: bool = True) -> None:
+        self._trace = _moving_trace() if moves_arrays else None
+
+    def __enter__(self) -> SideClient:
+        setting, traces, device = _side_client()
+        self._outer_device, self._outer_trace = setting.swap_local(device), traces.trace
+        traces.set_trace(self._trace or self._outer_trace)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        setting, traces, _ = _side_client()
+        traces.set_trace(self._outer_trace)
+        setting.set_local(self._outer_device)
 
 
-def when_tracing_or_compiling(listener: Callable[[], None]) -> None:
-    """Calls `listener` on the thread that has traced or compiled a function, before it runs."""
+@functools.cache
+def _side_client() -> tuple[Any, Any, Any]:
+    make_client = _find(_SIDE_CLIENT, "jaxlib.xla_client.make_cpu_client")
+    return (
+        _find(_SIDE_CLIENT, "jax._src.config.default_device"),
+        _find(_SIDE_CLIENT, "jax._src.core.trace_ctx"),
+        make_client(asynchronous=False, num_devices=1).devices()[0],
+    )
 
-    def on_event(event: str, duration_secs: float, **details: Any) -> None:
-        if event in _TRACING_OR_COMPILING:
-            listener()
 
-    jax.monitoring.register_event_duration_secs_listener(on_event)
+@functools.cache
+def _moving_trace() -> Any:
+    client, array_type = _side_client()[2].client, _find(_SIDE_CLIENT, "jax._src.array.ArrayImpl")
+
+    def moved(value: Any) -> Any:
+        if jax.numpy.issubdtype(getattr(value, "dtype", bool), jax.dtypes.prng_key):
+            data = moved(jax.random.key_data(value))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
+        if type(value) is not array_type or next(iter(value.devices())).client is client:
+            return value
+        return np.asarray(value).item() if value.weak_type and not value.ndim else np.asarray(value)
+
+    def process_primitive(self: Any, primitive: Primitive, args: Any, params: Any) -> Any:
+        with jax.core.eval_context():
+            return primitive.bind(*map(moved, args), **params)
+
+    return type("MovingTrace", (_EAGER_TRACE,), {"process_primitive": process_primitive})()
 
 
 @contextlib.contextmanager
@@ -274,10 +309,6 @@ def forbidding_jax() -> Iterator[None]:
     """Makes any JAX computation or transfer on this thread raise."""
     with jax.no_execution(True), jax.transfer_guard_host_to_device("disallow_explicit"):
         yield
-
-
-def is_jax_forbidden() -> bool:
-    return bool(jax.no_execution.value)
 
 
 def is_forbidden_jax_error(error: BaseException) -> bool:

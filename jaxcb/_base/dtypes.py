@@ -26,8 +26,8 @@ _DLPACK_CODE_BY_NAME = {
 }
 _INVALID_BITS = {
     "bool": 0x8080_8080_8080_8080,
-    "bfloat16": 0x7FC0_7FC0_7FC0_7FC0,
-    "float16": 0x7E00_7E00_7E00_7E00,
+    "bfloat16": 0x7FE0_7FE0_7FE0_7FE0,
+    "float16": 0x7F00_7F00_7F00_7F00,
     "float32": 0x7FE0_0000_7FE0_0000,
     "complex64": 0x7FE0_0000_7FE0_0000,
     "float64": 0x7FFC_0000_0000_0000,

@@ -35,10 +35,12 @@ _MISUSES = {
         "wrote only part of {port}: element {detail}, in memory order, is unwritten. Write every "
         "element, or pass zero_out=True."
     ),
-    "changed": (
-        "changed its read-only input {port}. Name it in copy_inputs=, or in inplace= if "
-        "you want its new value."
+    "changed": ("changed its read-only input {port}. Name it in {option}=."),
+    "spoilt": (
+        "changed its read-only input {port}, which jaxcb had not copied for this call. That array "
+        "is now spoilt, so make it again. Name the argument in {option}=."
     ),
+    "interrupted": "was cancelled by Ctrl-C.",
     "status": "returned status {detail}, where 0 means success. Look the code up in its library.",
     "collected": "was garbage-collected, or a static argument was, before "
     "its call ran. Keep a reference to it.",
@@ -54,6 +56,12 @@ _BROADCAST_HINT = (
     "its arguments, sum over those axes in the rule. For an elementwise function, jaxcb sums if "
     "you declare vmap_method='expand_dims' and a signature, such as signature='(),()->()'."
 )
+
+_INTEGER_RESULT = (
+    "The result is {dtype} only because the arguments are. Pass floats, or declare the result with "
+    "result_shape_dtypes. To get whole numbers, convert the value yourself."
+)
+_REFUSED_CAST = re.compile(r"Cannot cast .* to dtype\('(u?int\d+|bool)'\)")
 
 _TRACER_HINT = (
     "jaxcb: {name} closes over a traced value, which no longer exists when the function runs. Pass "
@@ -74,15 +82,21 @@ _open_blocks = 0
 _guard = threading.Lock()
 
 
-def misuse(kind: str, name: str, port: str = "", detail: int = 0) -> CallbackError:
-    return CallbackError(f"{name} " + _MISUSES[kind].format(port=port, detail=detail))
+def misuse(
+    kind: str, name: str, port: str = "", detail: int = 0, option: str = ""
+) -> CallbackError:
+    """`option` is the one that lets the function write to an input."""
+    text = _MISUSES[kind].format(port=port, detail=detail, option=option)
+    return CallbackError(f"{name} {text}")
 
 
-def kept(name: str, port: str, copy_method: str, is_out: bool, copies_small: bool) -> CallbackError:
+def fraction(name: str, found: str, port: str, dtype: object) -> CallbackError:
+    return CallbackError(f"{name} {found} in {port}. " + _INTEGER_RESULT.format(dtype=dtype))
+
+
+def kept(name: str, port: str, copy_method: str, is_out: bool) -> CallbackError:
     if is_out:
         remedy = "Remove the parameter `out`, and return the result"
-    elif copies_small:
-        remedy = "An input of 1 MiB or more is only lent; buffer_callback has copy_inputs=True"
     else:
         remedy = "Declare the callback with copy_inputs=True, or with that argument's name"
     error = CallbackError(
@@ -148,7 +162,7 @@ def record(name: str, failure: Failure) -> str:
 def _explained(name: str, error: BaseException, copy_method: str) -> BaseException:
     if _compat.is_forbidden_jax_error(error):
         explained = CallbackError(
-            f"{name} called JAX, which can hang inside a callback. Use NumPy there (jnp "
+            f"{name} called JAX, which can hang if it waits for this program. Use NumPy there (jnp "
             "functions and operators on jax.Array count as JAX), or declare calls_jax=True."
         )
         explained.__cause__ = error
@@ -157,6 +171,9 @@ def _explained(name: str, error: BaseException, copy_method: str) -> BaseExcepti
         _add_hint(error, re.compile(""), _TRACER_HINT.format(name=name))
     elif isinstance(error, ValueError | TypeError | BufferError):
         _add_hint(error, _READ_ONLY, _READ_ONLY_HINT.format(name=name, copy=copy_method))
+        if cast := _REFUSED_CAST.search(str(error)):
+            hint = f"jaxcb: if that is the `out` of {name}, declare it with result_shape_dtypes."
+            error.add_note(hint + f" By default it is {cast[1]} if the arguments are.")
         if name.endswith((".def_vjp", ".def_transpose")):
             _add_hint(error, _BROADCAST, _BROADCAST_HINT.format(name=name))
     return error

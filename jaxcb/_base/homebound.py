@@ -47,7 +47,8 @@ class Homebound:
     def __del__(self, get_ident: Any = threading.get_ident) -> None:
         inbox = self._inbox()
         if inbox is not None and inbox.thread != get_ident():
-            inbox.values.append(vars(self).pop("value"))
+            inbox.values.append(vars(self).copy())
+            vars(self).clear()
             inbox.doorbell.ring()
 
 

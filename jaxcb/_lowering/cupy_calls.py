@@ -46,7 +46,7 @@ def launch(
 
     callee = dataclasses.replace(
         call.callee,
-        function=PythonFunction.spreading(run),
+        function=PythonFunction.spreading(run, is_elementwise_ufunc=not kernel.parameters),
         vmap_method=_vmap_method(call, kernel),
         # A platform's function inherits these from the callback's own, which may be NumPy code.
         arrays="auto",

@@ -87,7 +87,7 @@ def _lower_call(
     ctx: Any, call: Call, batch_rank: int, operands: Sequence[Any], platform: str, on_host: bool
 ) -> Sequence[Any]:
     shapes = tuple(aval.shape[:batch_rank] for aval in ctx.avals_in)
-    plan = plan_for(call, batch_rank, shapes, platform, on_host, _num_devices(ctx) > 1)
+    plan = plan_for(call, batch_rank, shapes, platform, on_host, _num_devices(ctx))
     token = ctx.tokens_in.get(_compat.effect(ordered=True)) if call.callee.ordered else None
     operands = _fenced(operands, platform)
     if on_host:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable
 
+import numpy as np
+
 from jaxcb import _core
+from jaxcb._base import _compat
 from jaxcb._base.fingerprints import fingerprint
 from jaxcb._model.native_function import NativeFunction
 from jaxcb._model.operation import Call
@@ -29,11 +32,11 @@ def plan_for(
     operand_batches: tuple[tuple[int, ...], ...],
     platform: str,
     via_host: bool,
-    has_peers: bool,
+    num_devices: int,
 ) -> _core.Plan:
-    """`has_peers` says that other devices take part in the program."""
+    """`num_devices` is that of the whole program."""
     call = call.without_origin()
-    identity = (call, batch_rank, operand_batches, platform, via_host, has_peers)
+    identity = (call, batch_rank, operand_batches, platform, via_host, num_devices)
     if (plan := _plans.get(identity)) is not None and _is_current[plan]():
         return plan
 
@@ -45,7 +48,9 @@ def plan_for(
         batch_rank=batch_rank,
         loop_rank=loop_rank,
         batches=[batch[loop_rank:] for batch in operand_batches],
-        has_peers=has_peers,
+        has_peers=num_devices > 1,
+        fills_pool=platform == "cpu" and num_devices > 1 and num_devices >= _compat.cpu_pool_size(),
+        shared=_shared_operands(call, batch_rank, operand_batches),
     )
     route = _route(setting, platform)
     # The key is in the HLO, so the persistent cache hits only if every process picks the same. The
@@ -53,6 +58,17 @@ def plan_for(
     plan = make_plan(setting, route, key=fingerprint(identity))
     _is_current[plan], _plans[identity] = route.is_current, plan
     return plan
+
+
+def _shared_operands(
+    call: Call, batch_rank: int, operand_batches: tuple[tuple[int, ...], ...]
+) -> frozenset[int]:
+    """Those that are the same for several elements of a batch, if its calls overlap."""
+    if call.callee.executor is None and call.callee.vmap_method != "parallel":
+        return frozenset()
+    looped = [batch[: call.loop_rank(batch_rank)] for batch in operand_batches]
+    whole = np.broadcast_shapes(*looped)
+    return frozenset(index for index, batch in enumerate(looped) if batch != whole)
 
 
 def _route(setting: Setting, lowered_for: str) -> Route:

@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy as np
+
 from jaxcb import _core
 from jaxcb._base import portable
 from jaxcb._model import cupy_functions
@@ -72,13 +74,19 @@ class PythonFunction:
         self.is_plain = (
             isinstance(function, types.FunctionType) and signature is None and not vars(function)
         )
+        #: NumPy's or CuPy's own, which writes every element and no input.
+        self.is_elementwise_ufunc = (
+            not self.cupy.parameters
+            if self.cupy
+            else isinstance(function, np.ufunc) and function.signature is None
+        )
         self._identity = identity(function)
 
     @staticmethod
-    def spreading(function: Callable[..., Any]) -> PythonFunction:
+    def spreading(function: Callable[..., Any], *, is_elementwise_ufunc: bool) -> PythonFunction:
         """A function that takes the leaves of `out` by position, after its other arguments."""
         made = PythonFunction(function, _SPREADING)
-        made.spreads_out = True
+        made.spreads_out, made.is_elementwise_ufunc = True, is_elementwise_ufunc
         return made
 
     def get(self) -> Any:

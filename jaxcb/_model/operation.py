@@ -41,6 +41,8 @@ class Port:
     copied: bool = False
     #: Whether a real value that is returned for this complex result is an error.
     refuses_real: bool = False
+    #: Whether it is a result of integers or Booleans only because the arguments are such.
+    refuses_fractions: bool = False
     #: Whether it is jaxcb's own, so that its dtype is not the function's to choose.
     is_internal: bool = False
 
@@ -98,8 +100,6 @@ class Callee:
     #: Whether every argument is a private copy.
     copies_inputs: bool = False
     calls_jax: bool = False
-    #: An argument of fewer bytes than this is a private copy too.
-    copies_inputs_below: int = 0
     #: Whether it may return any container for another, and integers that wrap around.
     returns_loosely: bool = False
     #: An `ExecutorSource`.

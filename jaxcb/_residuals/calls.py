@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxcb._base.fingerprints import fingerprint
 from jaxcb._model import nodes
+from jaxcb._model.functions import PythonFunction
 from jaxcb._model.nodes import Static
-from jaxcb._model.operation import LOOPED_METHODS, Call, Port, ResidualRole
+from jaxcb._model.operation import LOOPED_METHODS, Call, Callee, Port, ResidualRole
 from jaxcb._primitive import primitive
 from jaxcb._residuals import tickets
 from jaxcb._residuals.store import ResidualStore
@@ -22,6 +24,20 @@ from jaxcb._residuals.tickets import Stamp
 
 class Residual:
     """As a static value, stands for the residual in a rule's arguments."""
+
+
+class Absent(enum.Enum):
+    """Stands in the place of a residual."""
+
+    #: JAX has put zeros for the ticket, as in a branch that was not taken. The rule gives zeros.
+    UNASKED = enum.auto()
+    #: The forward pass has failed under `nan_on`, or was another call's. The rule gives NaN.
+    FAILED = enum.auto()
+    #: The plain function has run, and the rule is to run `def_fwd`.
+    DEFERRED = enum.auto()
+
+
+_DEFER = PythonFunction(lambda: Absent.DEFERRED)
 
 
 @dataclass(frozen=True)
@@ -45,6 +61,8 @@ class TakesResidual(ResidualRole):
     #: Computes a residual that is missing, from the rule's operands at `primals`.
     forward: Call
     primals: tuple[int, ...]
+    #: Of the call that has issued the ticket. It is another's if the rules have several `def_fwd`.
+    issuer: Stamp = field(repr=False)
 
     def weakened(self) -> Self:
         return dataclasses.replace(self, forward=self.forward.for_eager_program())
@@ -67,33 +85,55 @@ def with_ticket(results: Sequence[Port]) -> tuple[Port, ...]:
 def making(call: Call, store: ResidualStore) -> Call:
     """The call, returning a residual for the store as well."""
     seen = call.at_compute_precision()
-    stamp = Stamp(fingerprint(seen) % 2**31 | 1, hash((seen, store)) % 2**31)
+    key = seen.for_eager_program()
+    with store.guard:
+        if (stamp := store.stamps.get(key)) is None:
+            signature = fingerprint(seen) % 2**31 | 1
+            stamp = store.stamps[key] = Stamp(signature, hash((key, store)) % 2**31)
     role = MakesResidual(Static(store), stamp)
     return dataclasses.replace(call, results=with_ticket(call.results), residual=role)
 
 
 def deferred_ticket(forward: Call, batch_rank: int) -> jax.Array:
-    """Makes a rule compute the residual itself, and keep it."""
-    return jnp.expand_dims(tickets.for_no_residual(maker_of(forward).stamp), range(batch_rank))
+    """Makes a rule compute the residual itself, and keep it.
+
+    It is issued at run time, so that a later gradient, for which the function's state may have
+    changed, does not get the same one. XLA drops the call if no rule takes the ticket.
+    """
+    call = Call(
+        callee=Callee(forward.callee.name, _DEFER, "numpy", "sequential", None, False, locks=()),
+        operands=(),
+        results=with_ticket(()),
+        positional=(),
+        keywords=(),
+        out=None,
+        x64=forward.x64,
+        residual=forward.residual,
+    )
+    return jnp.expand_dims(primitive.bind(call, [], 0)[0], range(batch_rank))
 
 
-def exchanged_ticket(ticket: jax.Array, issuer: Call, forward: Call) -> jax.Array:
-    """For a rule that was declared beside another `def_fwd` than the one that has run."""
-    was_issued = ticket[..., :1] == maker_of(issuer).stamp.signature
-    return jnp.where(was_issued, deferred_ticket(forward, ticket.ndim - 1), 0)
+class Saved(NamedTuple):
+    """What a forward pass has left for a rule."""
+
+    #: The call that can make the rule's residual again, and the one that has run.
+    forward: Call
+    issuer: Call
+    ticket: jax.Array
 
 
 def bind_rule(
     rule: Call,
     operands: Sequence[jax.Array],
-    role: TakesResidual,
-    ticket: jax.Array,
+    saved: Saved,
+    primals: tuple[int, ...],
     direction_axes: Sequence[int],
 ) -> list[jax.Array]:
     """`direction_axes` are the batch axes that the forward pass lacked, such as `jacrev`'s.
 
     The handler loops over those, so that the rule sees the batch that its residual was made for.
     """
+    role, ticket = TakesResidual(saved.forward, primals, maker_of(saved.issuer).stamp), saved.ticket
     axes = list(range(ticket.ndim - 1))
     looped = () if rule.callee.vmap_method in LOOPED_METHODS else direction_axes
     order = sorted(axes, key=lambda axis: axis not in looped)

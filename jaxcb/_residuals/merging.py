@@ -15,7 +15,8 @@ import numpy as np
 
 from jaxcb import _core
 from jaxcb._model.operation import Call
-from jaxcb._residuals.exchange import Absent, Claim, Exchange
+from jaxcb._residuals.calls import Absent
+from jaxcb._residuals.exchange import Claim, Exchange
 
 
 class Turns(threading.local):

@@ -8,15 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxcb import _core
-from jaxcb._base.homebound import Homebound, Homes
+from jaxcb._base.homebound import Homes
 from jaxcb._model.operation import Call
-from jaxcb._residuals.exchange import Absent, Claim, Ports, StoreExchange, ticket_port
+from jaxcb._residuals.calls import Absent
+from jaxcb._residuals.changes import Held, Unchanging
+from jaxcb._residuals.exchange import Claim, Ports, StoreExchange, ticket_port
 
 _HOMES = Homes()
 
 
 @dataclass(frozen=True)
-class _Pickled:
+class _Pickled(Unchanging):
     """A residual between processes. One that cannot travel is computed again by its rule."""
 
     data: bytes
@@ -37,8 +39,12 @@ class Parcel:
 
     claims: dict[int, Claim | Absent] = field(default_factory=dict)
     #: Takes a residual as soon as it is made, before a later element can change it.
-    hold: Callable[[Any], Any] = _Pickled.of
+    hold: Callable[[list[Any]], Held] | None = None
     made: dict[int, Any] = field(default_factory=dict)
+
+    def keep(self, position: int, held: Held) -> None:
+        """A parcel that has been sent to another process has no store to hold residuals for."""
+        self.made[position] = held if self.hold else _Pickled.of(held.value)
 
     def packed(self) -> dict[int, Any]:
         def sent(claim: Claim) -> Any:
@@ -49,7 +55,7 @@ class Parcel:
     @classmethod
     def unpacked(cls, packed: dict[int, Any]) -> Parcel:
         def claim(sent: Any) -> Claim | Absent:
-            return sent if isinstance(sent, Absent) else Claim(Homebound(sent[0], _HOMES), sent[1])
+            return sent if isinstance(sent, Absent) else Claim(Held([sent[0]], _HOMES), sent[1])
 
         return cls({at: claim(sent) for at, sent in packed.items()})
 
@@ -62,12 +68,13 @@ class WorkerExchange:
     def make_room(self) -> None:
         pass
 
-    def hold(self, residual: Any) -> Any:
-        return self._current()[0].hold(residual)
+    def hold(self, box: list[Any]) -> Held:
+        hold = self._current()[0].hold
+        return hold(box) if hold else Held(box, _HOMES)
 
-    def deposit(self, held: Any) -> None:
+    def deposit(self, held: Held) -> None:
         parcel, position = self._current()
-        parcel.made[position] = held
+        parcel.keep(position, held)
         _core.fill_port(self._port, b"\0")
 
     def withdraw(self) -> Claim | Absent:
@@ -75,14 +82,14 @@ class WorkerExchange:
         claim = parcel.claims[position]
         if isinstance(claim, Claim) and claim.held and isinstance(claim.held.value, _Pickled):
             try:
-                return claim._replace(held=Homebound(pickle.loads(claim.held.value.data), _HOMES))
+                return claim._replace(held=Held([pickle.loads(claim.held.value.data)], _HOMES))
             except Exception:
                 return claim._replace(held=None)
         return claim
 
-    def replace(self, claim: Claim, held: Any) -> None:
+    def replace(self, claim: Claim, held: Held) -> None:
         parcel, position = self._current()
-        parcel.made[position] = held
+        parcel.keep(position, held)
 
 
 class BatchExchange:
@@ -105,10 +112,10 @@ class BatchExchange:
         if (exchange := self._exchange) is None:
             return
         for at, residual in made.items():
-            held = residual if isinstance(residual, Homebound) else exchange.hold(residual)
+            held = residual if isinstance(residual, Held) else exchange.hold([residual])
             if not exchange.is_rule:
                 exchange.deposit(held, self._ports_at(at))
-            elif isinstance(claim := sent.claims[at], Claim) and claim.key is not None:
+            elif isinstance(claim := sent.claims[at], Claim):
                 exchange.replace(claim, held)
 
     def accept_loss(self, position: int) -> None:

@@ -7,142 +7,135 @@ a missing residual is computed again.
 from __future__ import annotations
 
 import collections
+import itertools
 import threading
+import weakref
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jaxcb._base.homebound import Homebound, Homes
-from jaxcb._residuals.sharing import SharingWatch
-from jaxcb._residuals.tickets import Ticket
+from jaxcb._base.homebound import Homes
+from jaxcb._residuals.changes import Held
+from jaxcb._residuals.tickets import Stamp, Ticket
 
 KEPT_RUNS = 40
 
 
 class Entry(NamedTuple):
-    held: Homebound
-    #: The batch that the function saw, and the GPU that it ran on.
-    batch_shape: tuple[int, ...]
-    gpu: int | None
+    held: Held
+    #: The call that made it, the batch that the function saw, and the GPU that it ran on.
+    source: tuple[Stamp, tuple[int, ...], int | None]
 
 
-@dataclass
-class _Unread:
-    """Of one run on one device. A round of forward passes ends when a rule reads."""
+@dataclass(eq=False)
+class _Round:
+    """The forward passes of one run, up to the moment that a rule reads a residual of theirs."""
 
-    latest_round: dict[int, Entry] = field(default_factory=dict)
-    earlier_round: dict[int, Entry] = field(default_factory=dict)
-    #: The thread and the run of the rule that has ended the latest round.
-    reader: tuple[int, int] | None = None
+    run: int
+    #: By serial number.
+    unread: dict[int, Entry]
+    #: The thread that has last read one.
+    reader: int | None = None
+
+
+class _Shelf:
+    """The residuals of one device."""
+
+    def __init__(self) -> None:
+        #: The rounds that no rule has reached, by run, and those that one has. The oldest is first.
+        self.waiting: collections.OrderedDict[int, _Round] = collections.OrderedDict()
+        self.reached: list[_Round] = []
+        #: By serial number. They stay for more directions, until the next forward pass.
+        self.read: dict[int, Entry] = {}
+        #: With the count of rounds at their last use, the least recent first.
+        self.recomputed: collections.OrderedDict[Hashable, tuple[int, Held]]
+        self.recomputed = collections.OrderedDict()
+        self.rounds = 0
+        #: The runs whose residuals the latest gradient has asked for. So many more may wait.
+        self.asked_for: set[int] = set()
+        self.room = KEPT_RUNS
+
+    def begin_round(self, run: int) -> list[Any]:
+        """Returns what has grown too old."""
+        self.rounds += 1
+        if self.asked_for:
+            self.room, self.asked_for = KEPT_RUNS + len(self.asked_for), set()
+        # What a gradient has left, as in a branch that was not taken, outlasts one more.
+        thread = threading.get_ident()
+        own = [round for round in self.reached if round.run == run or round.reader == thread]
+        dropped: list[Any] = own[:-1] + self.reached[: -self.room]
+        self.reached = [round for round in self.reached if round not in dropped]
+        self.waiting[run] = _Round(run, {})
+        while len(self.waiting) > self.room + 1:
+            dropped.append(self.waiting.popitem(last=False))
+        while self.recomputed and next(iter(self.recomputed.values()))[0] < self.rounds - self.room:
+            dropped.append(self.recomputed.popitem(last=False))
+        return dropped
+
+    def take_unread(self, ticket: Ticket) -> Entry | None:
+        if ticket.run in self.waiting and ticket.serial in self.waiting[ticket.run].unread:
+            self.reached.append(self.waiting.pop(ticket.run))
+        for round in reversed(self.reached):
+            if entry := round.unread.pop(ticket.serial, None):
+                round.reader = threading.get_ident()
+                if not round.unread:
+                    self.reached.remove(round)
+                return entry
+        return None
 
 
 class ResidualStore:
     """Each method lets go of what it drops only after the lock, since a finaliser may come back."""
 
-    def __init__(self, *, may_share: bool = False) -> None:
-        """If it `may_share`, one object can be the residual of many calls with no warning."""
+    def __init__(self) -> None:
         self.homes = Homes()
-        self.watch = None if may_share else SharingWatch()
+        #: By a call that keeps no object alive.
+        self.stamps: weakref.WeakValueDictionary[Hashable, Stamp] = weakref.WeakValueDictionary()
         # Reentrant, since the collector may run such a finaliser at any time.
-        self._guard = threading.RLock()
-        #: By run, the least recently used first, and then by device.
-        self._unread: collections.OrderedDict[int, dict[int, _Unread]] = collections.OrderedDict()
-        self._partly_read: set[int] = set()
-        #: By device, and then by round and serial number.
-        self._read: dict[int, dict[tuple[int, int], Entry]] = collections.defaultdict(dict)
-        #: With the round of their last use, the least recent first.
-        self._recomputed: collections.OrderedDict[Hashable, tuple[int, Homebound]]
-        self._recomputed = collections.OrderedDict()
-        self._serial = self._round = 0
-        self._recomputing_run: int | None = None
-        #: The rounds of forward passes since the last gradient; and how many rounds back the rules
-        #: of this gradient, and of that one, have reached.
-        self._first_round = self._last_round = self._reach = self._earlier_reach = 0
+        self.guard = threading.RLock()
+        self._shelves: dict[int, _Shelf] = collections.defaultdict(_Shelf)
+        self._serials = itertools.count()
 
     def make_room(self, run: int, device: int) -> None:
         """Call before a forward pass, so that the old residuals and the new do not add up."""
-        with self._guard:
-            read, dropped = self._read.pop(device, {}), list[Any]()
-            if self._reach:
-                self._first_round = self._round + 1
-                self._earlier_reach, self._reach = self._reach, 0
-            if run not in self._unread:
-                dropped += self._left_over(run)
-                self._unread[run] = {}
-                dropped += self._begin_round()
-            elif (own := self._unread[run].get(device)) and own.reader:
-                if own.latest_round:
-                    dropped.append(own.earlier_round)
-                    own.earlier_round, own.latest_round = own.latest_round, {}
-                own.reader = None
-                dropped += self._begin_round()
+        with self.guard:
+            shelf = self._shelves[device]
+            read, shelf.read = shelf.read, {}
+            dropped = [] if run in shelf.waiting else shelf.begin_round(run)
         read.clear()  # With no GIL, the dict itself lives until the rule's thread next runs.
+        dropped.clear()
 
-    def deposit(self, run: int, device: int, entry: Entry) -> tuple[int, int]:
-        """Returns its round and its serial number."""
-        with self._guard:
-            self._serial, self._last_round = (self._serial + 1) % 2**32, self._round
-            devices = self._unread.setdefault(run, {})
-            self._unread.move_to_end(run)
-            if device not in devices:
-                devices[device] = _Unread()
-            devices[device].latest_round[self._serial] = entry
-            return self._round, self._serial
+    def deposit(self, run: int, device: int, entry: Entry | None) -> int:
+        """Returns a serial number that the store gives only once."""
+        with self.guard:
+            serial, waiting = next(self._serials), self._shelves[device].waiting
+            if entry is not None:
+                if run not in waiting:
+                    waiting[run] = _Round(run, {})
+                waiting[run].unread[serial] = entry
+                waiting.move_to_end(run)
+            return serial
 
-    def withdraw(self, ticket: Ticket, run: int, device: int) -> Entry | None:
-        round, serial = ticket.round, ticket.serial
-        with self._guard:
-            if round >= self._first_round:
-                self._reach = max(self._reach, self._last_round - round + 1)
-            if entry := self._take_unread(ticket.run, serial, run):
-                self._read[device][round, serial] = entry
-                return entry
-            pools = (read for read in self._read.values() if (round, serial) in read)
-            return next((read[round, serial] for read in pools), None)
+    def withdraw(self, ticket: Ticket, device: int) -> Entry | None:
+        with self.guard:
+            own = self._shelves[device]
+            own.asked_for.add(ticket.run)
+            for shelf in (own, *self._shelves.values()):
+                if entry := shelf.read.get(ticket.serial) or shelf.take_unread(ticket):
+                    own.read[ticket.serial] = entry
+                    return entry
+            return None
 
-    def find_recomputed(self, key: Hashable) -> Homebound | None:
-        with self._guard:
-            if found := self._recomputed.pop(key, None):
-                self._recomputed[key] = self._round, found[1]
+    def find_recomputed(self, device: int, key: Hashable) -> Held | None:
+        with self.guard:
+            shelf = self._shelves[device]
+            if found := shelf.recomputed.pop(key, None):
+                shelf.recomputed[key] = shelf.rounds, found[1]
             return found and found[1]
 
-    def keep_recomputed(self, run: int, key: Hashable, held: Homebound) -> None:
-        with self._guard:
-            dropped = [] if run == self._recomputing_run else self._begin_round()
-            dropped.append(self._recomputed.pop(key, None))
-            self._recomputing_run, self._recomputed[key] = run, (self._round, held)
-
-    def _take_unread(self, run: int, serial: int, reading_run: int) -> Entry | None:
-        devices = self._unread.get(run, {})
-        for device, own in devices.items():
-            if entry := own.latest_round.pop(serial, None) or own.earlier_round.pop(serial, None):
-                own.reader = threading.get_ident(), reading_run
-                self._unread.move_to_end(run)
-                if not own.latest_round and not own.earlier_round:
-                    del devices[device]
-                self._partly_read.add(run)
-                if not devices:
-                    del self._unread[run]
-                return entry
-        return None
-
-    def _left_over(self, new_run: int) -> list[Any]:
-        """What this thread's earlier gradients did not read, as in a branch that was not taken."""
-        thread, dropped = threading.get_ident(), []
-        for run in list(self._partly_read):
-            readers = [own.reader for own in self._unread.get(run, {}).values()]
-            if not any(readers):
-                self._partly_read.remove(run)
-            elif all(readers) and any(r and r[0] == thread and r[1] != new_run for r in readers):
-                dropped.append(self._unread.pop(run))
-        return dropped
-
-    def _begin_round(self) -> list[Any]:
-        """Returns what has grown too old."""
-        self._round += 1
-        room, dropped = max(KEPT_RUNS, self._reach, self._earlier_reach), list[Any]()
-        while len(self._unread) > room + 1:
-            dropped.append(self._unread.popitem(last=False))
-        while self._recomputed and next(iter(self._recomputed.values()))[0] < self._round - room:
-            dropped.append(self._recomputed.popitem(last=False))
-        return dropped
+    def keep_recomputed(self, device: int, key: Hashable, held: Held) -> None:
+        with self.guard:
+            shelf = self._shelves[device]
+            replaced = shelf.recomputed.pop(key, None)
+            shelf.recomputed[key] = shelf.rounds, held
+        del replaced

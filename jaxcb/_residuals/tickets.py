@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import os
 import struct
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,15 +19,19 @@ from jaxcb._model.operation import Port
 
 Rows: TypeAlias = np.ndarray[Any, np.dtype[np.bool_]]
 
-_FORMAT = struct.Struct("=iiQqQIi")
+_FORMAT = struct.Struct("=iiQqQi")
 PORT = Port("the residual's ticket", (_FORMAT.size // 4,), np.dtype(np.int32), is_internal=True)
-_NO_PROCESS = 0
 #: Beyond this many tickets in one batch, its residual is computed again.
 _MOST_DISTINCT = 32
 
 
-class Stamp(NamedTuple):
-    """Names a call of `def_fwd`."""
+@dataclass(frozen=True, eq=False)
+class Stamp:
+    """Stands for a call of `def_fwd`. Equal calls share one, so stamps compare by identity.
+
+    A ticket has room only for two hashes of the call. They keep a rule from running for another
+    call's ticket, but they can collide, so the store also checks the stamp itself.
+    """
 
     #: The same in every process. Never zero.
     signature: int
@@ -39,7 +44,6 @@ class Ticket(NamedTuple):
     identity: int
     process: int
     run: int
-    round: int
     serial: int
     #: The element, within a call that has taken a whole batch.
     element: int = 0
@@ -59,18 +63,13 @@ _name_process()
 os.register_at_fork(after_in_child=_name_process)
 
 
-def issue(stamp: Stamp, run: int, round: int, serial: int, batch_shape: tuple[int, ...]) -> bytes:
-    first = _FORMAT.pack(*stamp, _process, run, round, serial, 0)
+def issue(stamp: Stamp, run: int, serial: int, batch_shape: tuple[int, ...]) -> bytes:
+    first = _FORMAT.pack(stamp.signature, stamp.identity, _process, run, serial, 0)
     if not batch_shape:
         return first
     tickets = np.tile(np.frombuffer(first, PORT.dtype), (math.prod(batch_shape), 1))
     tickets[:, -1] = np.arange(len(tickets))
     return tickets.tobytes()
-
-
-def for_no_residual(stamp: Stamp) -> np.ndarray[Any, Any]:
-    """Says that the call was made, but that its residual has still to be computed."""
-    return np.frombuffer(_FORMAT.pack(stamp.signature, 0, _NO_PROCESS, 0, 0, 0, 0), PORT.dtype)
 
 
 def read(data: bytes, stamp: Stamp) -> tuple[dict[Ticket, Rows | None], Rows | None]:
@@ -91,7 +90,7 @@ def read(data: bytes, stamp: Stamp) -> tuple[dict[Ticket, Rows | None], Rows | N
         left &= ~(same := (words == first).all(1))
         own[Ticket._make(_FORMAT.unpack(first))] = None if same.all() else same
     if left.any():
-        own = {Ticket(*stamp, _NO_PROCESS, 0, 0, 0): rows}
+        own = {Ticket(stamp.signature, stamp.identity, process=0, run=0, serial=0): rows}
     return own, None if rows.all() else rows
 
 

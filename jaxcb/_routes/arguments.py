@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 
@@ -18,8 +17,7 @@ from jaxcb.host.library import Library
 class Arguments:
     """A call's arguments, in the places where its function takes them."""
 
-    def __init__(self, call: Call, library: Library, batches: Sequence[tuple[int, ...]]) -> None:
-        """`batches` are the batch axes that the function sees of each operand."""
+    def __init__(self, call: Call, library: Library) -> None:
         function = call.callee.function
         assert isinstance(function, PythonFunction)
         positional, keywords = call.arrange(function.parameters)
@@ -33,7 +31,7 @@ class Arguments:
         self.function, self.positional, self.keywords = function, positional, keywords
         self.nodes: list[Node] = [*positional, *keywords.values()]
         #: The ports whose arrays are private and writable.
-        self.copied = _copied_ports(call, batches)
+        self.copied = _copied_ports(call)
 
 
 def template(
@@ -55,13 +53,9 @@ def template(
     return Template(TemplateKind.TREE, node.treedef.unflatten, 0, children, list_leaves)
 
 
-def _copied_ports(call: Call, batches: Sequence[tuple[int, ...]]) -> frozenset[int]:
-    callee = call.callee
-
-    def is_copied(slot: Slot) -> bool:
-        index = call.operand_of(slot)
-        port = call.operands[index]
-        size = math.prod(batches[index] + port.shape) * port.dtype.itemsize
-        return port.copied or callee.copies_inputs or size < callee.copies_inputs_below
-
-    return frozenset(map(call.port_of, filter(is_copied, nodes.leaves(call.argument_nodes))))
+def _copied_ports(call: Call) -> frozenset[int]:
+    return frozenset(
+        call.port_of(slot)
+        for slot in nodes.leaves(call.argument_nodes)
+        if call.callee.copies_inputs or call.operands[call.operand_of(slot)].copied
+    )

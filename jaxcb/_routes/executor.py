@@ -22,7 +22,6 @@ import numpy as np
 
 from jaxcb import _core
 from jaxcb._base import errors
-from jaxcb._base.errors import CallbackError
 from jaxcb._base.interrupts import deferred_interrupt
 from jaxcb._model.functions import PythonFunction
 from jaxcb._residuals.remote import BatchExchange
@@ -55,7 +54,8 @@ def executor_route(setting: Setting, source: ExecutorSource) -> Route:
         )
     progress = Progress(str(call)) if callee.progress else None
     delegated, name, rank = call.for_worker(), uuid.uuid4(), call.loop_rank(setting.batch_rank)
-    runner = Runner(delegated, [batch[rank:] for batch in setting.batches])
+    batches = [batch[rank:] for batch in setting.batches]
+    runner = Runner(delegated, batches, setting.shared, fills_pool=setting.fills_pool)
     ports = (*setting.seen.operands, *setting.seen.results)
 
     def run_batch() -> object:
@@ -121,7 +121,7 @@ class _Batch:
         self._carriers: dict[Task, Hashable] = {}
 
     def run(self) -> None:
-        with deferred_interrupt() as is_interrupted:
+        with deferred_interrupt():
             try:
                 self._advance(0)
                 while (
@@ -130,8 +130,8 @@ class _Batch:
                     or self._in_flight
                     or self._recovery.trial is not None
                 ):
-                    if is_interrupted():
-                        raise CallbackError(f"{self._call} was cancelled by Ctrl-C.")
+                    if _core.is_interrupted():
+                        raise errors.misuse("interrupted", str(self._call))
                     if not self._submit_next():
                         self._collect()
             finally:

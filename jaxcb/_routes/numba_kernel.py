@@ -20,11 +20,13 @@ from typing import Any
 import numpy as np
 
 from jaxcb import _core
+from jaxcb._base import errors
 from jaxcb._core import ArgumentKind, NativeArgument
 from jaxcb._model import nodes
 from jaxcb._routes import convention
 from jaxcb._routes.arguments import Arguments
 from jaxcb._routes.route import Route, Setting
+from jaxcb._safety.numba_stores import floating_store
 from jaxcb.host.library import Library
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -36,9 +38,7 @@ class _Unfit(Exception):
 
 def numba_route(setting: Setting, through_python: Route) -> Route | None:
     """None unless the function is a kernel that the handler can call by itself."""
-    registry = sys.modules.get("numba.core.registry")
-    kernel = setting.call.callee.function.get()
-    if registry is None or type(kernel) is not registry.CPUDispatcher:
+    if (kernel := _kernel_of(setting)) is None:
         return None
     try:
         overload = _Overload(setting, kernel)
@@ -55,8 +55,32 @@ def numba_route(setting: Setting, through_python: Route) -> Route | None:
     routes = _Routes.of(kernel)
     routes.add(route)
     return dataclasses.replace(
-        through_python, for_handler=route, is_current=lambda: route in routes
+        through_python,
+        for_handler=route,
+        safe=frozenset(range(len(setting.call.operands))),  # Numba's types keep them read-only.
+        is_current=lambda: route in routes,
     )
+
+
+def refuse_fractions(setting: Setting) -> None:
+    """Raises if a kernel stores floats in a result that is an integer only by default."""
+    call, kernel = setting.seen, _kernel_of(setting)
+    port = next((port for port in call.results if port.refuses_fractions), None)
+    if kernel is None or port is None or call.returns_result:
+        return
+    try:
+        typed = _Typed(setting, kernel)
+    except Exception:  # If the kernel is at fault, its call will say so.
+        return
+    places = [place for place, node in enumerate(typed.nodes) if node is call.out]
+    if stored := floating_store(kernel, typed.compiled.signature.args, places):
+        raise TypeError(*errors.fraction(str(call), f"stores {stored}", "out", port.dtype).args)
+
+
+def _kernel_of(setting: Setting) -> Any:
+    registry = sys.modules.get("numba.core.registry")
+    kernel = setting.call.callee.function.get()
+    return kernel if registry and type(kernel) is registry.CPUDispatcher else None
 
 
 class _Routes(weakref.WeakSet[_core.NativeRoute]):
@@ -77,24 +101,21 @@ class _Routes(weakref.WeakSet[_core.NativeRoute]):
             self.pop().outdate()
 
 
-class _Overload:
-    """The compiled code for one call, and its arguments."""
+class _Typed:
+    """A kernel's arguments for one call, and the code that Numba compiles for their types."""
 
     def __init__(self, setting: Setting, kernel: Any) -> None:
         from numba import typeof, types
 
-        call, arguments = setting.seen, Arguments(setting.call, Library(), setting.batches)
+        call, arguments = setting.seen, Arguments(setting.call, Library())
         self._call, self._operand_batches, self._copied = call, setting.batches, arguments.copied
         self._ports = (*call.operands, *call.results)
         self._batch = np.broadcast_shapes(*setting.batches)
-        # The handler can copy an operand, but it cannot copy a result back.
-        if max(self._copied, default=-1) >= len(call.operands):
-            raise _Unfit
         signature = arguments.function.parameters.signature
         if any(parameter.kind in _VARIADIC for parameter in signature.parameters.values()):
             raise _Unfit
         given = signature.bind(*arguments.positional, **arguments.keywords).arguments
-        self._nodes = [given.get(name) for name in signature.parameters]
+        self.nodes = [given.get(name) for name in signature.parameters]
 
         samples = [self._sample(port) for port in range(len(self._ports))]
         operands, results = samples[: len(call.operands)], samples[len(call.operands) :]
@@ -102,32 +123,10 @@ class _Overload:
             types.Omitted(parameter.default)
             if node is None
             else typeof(nodes.realize(node, operands, results))
-            for node, parameter in zip(self._nodes, signature.parameters.values(), strict=True)
+            for node, parameter in zip(self.nodes, signature.parameters.values(), strict=True)
         )
         #: Holds the machine code.
-        self._compiled = _compiled(kernel, argument_types)
-        self._result = self._result_place(call.returns_result)
-        self.whole_batch = self.for_batch(self._batch)
-        self._check_convention()
-        library, name = self._compiled.library, self._compiled.fndesc.llvm_func_name
-        if _lets_arrays_out(library, name):
-            raise _Unfit
-        self.address: int = library.get_pointer_to_function(name)
-
-    def failure(self, status: int, details: int) -> BaseException:
-        """What the kernel has raised. Only compiled code can read that, so some raises it again."""
-        try:
-            _raiser()(status, details)
-        except BaseException as error:
-            return error.with_traceback(None)
-        return RuntimeError(f"The Numba kernel failed with status {status}.")
-
-    def for_batch(self, batch_shape: Sequence[int]) -> list[NativeArgument]:
-        passed = [self._result, NativeArgument(ArgumentKind.EXCEPTION)]
-        batch = tuple(batch_shape[len(batch_shape) - len(self._batch) :])
-        for node, kind in zip(self._nodes, self._compiled.signature.args, strict=True):
-            passed += () if node is None else self._flattened(node, kind, batch)
-        return passed
+        self.compiled = _compiled(kernel, argument_types)
 
     def _shape(self, port: int, batch: tuple[int, ...]) -> tuple[int, ...]:
         if port < len(self._operand_batches):
@@ -152,10 +151,43 @@ class _Overload:
         sample.flags.writeable = port >= len(self._call.operands) or port in self._copied
         return sample
 
+
+class _Overload(_Typed):
+    """That code's address, and its arguments as the handler passes them."""
+
+    def __init__(self, setting: Setting, kernel: Any) -> None:
+        super().__init__(setting, kernel)
+        call = self._call
+        # The handler can copy an operand, but it cannot copy a result back.
+        if max(self._copied, default=-1) >= len(call.operands):
+            raise _Unfit
+        self._result = self._result_place(call.returns_result)
+        self.whole_batch = self.for_batch(self._batch)
+        self._check_convention()
+        library, name = self.compiled.library, self.compiled.fndesc.llvm_func_name
+        if _lets_arrays_out(library, name):
+            raise _Unfit
+        self.address: int = library.get_pointer_to_function(name)
+
+    def failure(self, status: int, details: int) -> BaseException:
+        """What the kernel has raised. Only compiled code can read that, so some raises it again."""
+        try:
+            _raiser()(status, details)
+        except BaseException as error:
+            return error.with_traceback(None)
+        return RuntimeError(f"The Numba kernel failed with status {status}.")
+
+    def for_batch(self, batch_shape: Sequence[int]) -> list[NativeArgument]:
+        passed = [self._result, NativeArgument(ArgumentKind.EXCEPTION)]
+        batch = tuple(batch_shape[len(batch_shape) - len(self._batch) :])
+        for node, kind in zip(self.nodes, self.compiled.signature.args, strict=True):
+            passed += () if node is None else self._flattened(node, kind, batch)
+        return passed
+
     def _result_place(self, is_expected: bool) -> NativeArgument:
         from numba import from_dtype, types
 
-        call, returned = self._call, self._compiled.signature.return_type
+        call, returned = self._call, self.compiled.signature.return_type
         if not is_expected and returned == types.none:
             return NativeArgument(ArgumentKind.SCRATCH)
         if is_expected and isinstance(call.out, nodes.Output):
@@ -195,7 +227,7 @@ class _Overload:
 
     def _check_convention(self) -> None:
         """Compares them with the compiled signature, which another Numba may lay out anew."""
-        compiled, passed = self._compiled, self.whole_batch
+        compiled, passed = self.compiled, self.whole_batch
         fields = compiled.target_context.call_conv.get_function_type(
             compiled.signature.return_type, compiled.signature.args
         ).args

@@ -13,13 +13,14 @@ import numpy as np
 
 from jaxcb import _core
 from jaxcb._base import _compat, homebound
+from jaxcb._base._compat import SideClient
 from jaxcb._core import Template, TemplateKind
 from jaxcb._model import nodes
 from jaxcb._model.functions import PythonFunction
 from jaxcb._model.nodes import Group, Node, Output, Slot
 from jaxcb._model.operation import Call
 from jaxcb._residuals.calls import TakesResidual
-from jaxcb._routes import wrappers
+from jaxcb._routes import numba_kernel, wrappers
 from jaxcb._routes.arguments import Arguments, template
 from jaxcb._routes.progress import Progress
 from jaxcb._routes.route import Route, Setting
@@ -33,12 +34,13 @@ def python_route(setting: Setting) -> Route:
     call, callee = setting.call, setting.call.callee
     assert isinstance(callee.function, PythonFunction)
     library = library_for(setting.seen, callee.function, setting.platform)
-    arguments = Arguments(call, library, setting.batches)
+    arguments = Arguments(call, library)
     if (call.residual or callee.nan_on or arguments.copied) and not library.can_copy:
         raise TypeError(
             f"{call}: with arrays='dlpack' on CUDA, jaxcb has no library to read or copy arrays "
             "with, as copy_inputs, nan_on and residuals need. Use arrays='auto'."
         )
+    numba_kernel.refuse_fractions(setting)
     progress = Progress(str(call)) if callee.progress else None
     wrapped = wrappers.wrap(setting, arguments.function, library, progress)
     return route_to(setting, wrapped, arguments, library, progress)
@@ -59,8 +61,10 @@ def route_to(
     # A part of the returned value may be a view of a result that takes over an operand's memory.
     is_apart = all(port.donor is None for port in call.results)
     can_store = is_apart or (isinstance(call.out, Output) and library.xp is np)
-    enter_scope = functools.partial(_enter_scope, call, library, progress)
-    own_scope = library.enter_scope if library.needs_scope else None
+    enter_scope = functools.partial(_enter_scope, setting, library, progress)
+    own_scope: Any = library.enter_scope if library.needs_scope else None
+    if setting.fills_pool and arguments:
+        own_scope = enter_scope if own_scope else lambda device, stream: SideClient().__enter__()
 
     def array(slot: Slot) -> Template:
         return Template(TemplateKind.PORT, port=call.port_of(slot))
@@ -90,8 +94,17 @@ def route_to(
     if arguments is None:
         # An executor may run a task at once, on this thread.
         return Route(for_handler, library, frozenset(ports), writes_results=True, may_nest=True)
-    unused = _unused_operands(call, given)
-    return Route(for_handler, library, unused, call.returns_result, callee.calls_jax)
+    assert isinstance(callee.function, PythonFunction)
+    is_ufunc = callee.function.is_elementwise_ufunc
+    return Route(
+        for_handler,
+        library,
+        unused=_unused_operands(call, given),
+        safe=frozenset(ports) if is_ufunc else copied,
+        writes_results=call.returns_result or is_ufunc,
+        checks_stores=type(library) is Library and not call.returns_result,
+        may_nest=callee.calls_jax,
+    )
 
 
 def _unused_operands(call: Call, given: Sequence[Node]) -> frozenset[int]:
@@ -101,23 +114,26 @@ def _unused_operands(call: Call, given: Sequence[Node]) -> frozenset[int]:
 
 
 def _enter_scope(
-    call: Call,
+    setting: Setting,
     library: Library,
     progress: Progress | None,
     device_id: int,
     stream: int,
     is_debugging: bool = False,
 ) -> contextlib.ExitStack:
+    call = setting.call
     with contextlib.ExitStack() as stack:
         if scope := library.enter_scope(device_id, stream):
             stack.push(scope)
         if progress:
             stack.enter_context(progress.watching())
         if call.callee.calls_jax:
-            stack.enter_context(_compat.on_side_client())
+            stack.enter_context(jax.set_mesh(None))
             stack.enter_context(jax.enable_x64(call.x64))
         elif is_debugging:
             stack.enter_context(_compat.forbidding_jax())
+        if call.callee.calls_jax or (setting.fills_pool and not is_debugging):
+            stack.enter_context(SideClient(moves_arrays=setting.fills_pool))
         return stack.pop_all()
 
 

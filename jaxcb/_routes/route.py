@@ -6,12 +6,15 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from jaxcb import _core
 from jaxcb._base import dtypes, errors
-from jaxcb._core import Role
+from jaxcb._core import Guard, Role
 from jaxcb._model.operation import Call, Port
 from jaxcb._residuals.exchange import Exchange, StoreExchange
 from jaxcb._runtime.context import Position, Site
+from jaxcb._safety.fractions import IntegerResult
 from jaxcb._safety.reporter import Reporter
 from jaxcb.host.library import Library
 
@@ -56,6 +59,10 @@ class Setting:
     batches: Sequence[tuple[int, ...]]
     #: Whether other devices take part in the program.
     has_peers: bool = False
+    #: Whether those hold every thread on which XLA could run JAX code that the function calls.
+    fills_pool: bool = False
+    #: The operands that several calls read at the same time.
+    shared: frozenset[int] = frozenset()
 
     @functools.cached_property
     def seen(self) -> Call:
@@ -75,8 +82,12 @@ class Route:
     library: Library | None = None
     #: The ports for which no array need be made.
     unused: frozenset[int] = frozenset()
-    #: Whether the results are written for the function, so that the handler need not check them.
+    #: The inputs whose memory the function cannot write to, so that the audit leaves them alone.
+    safe: frozenset[int] = frozenset()
+    #: Whether the results are sure to be written, so that the audit leaves them alone too.
     writes_results: bool = False
+    #: Whether it gets NumPy arrays that can refuse a fraction.
+    checks_stores: bool = False
     #: Whether it may enter the handler again on the same thread.
     may_nest: bool = False
     #: False once the function has other code.
@@ -88,7 +99,7 @@ def make_plan(setting: Setting, route: Route, key: int = 0) -> _core.Plan:
     library = route.library
     return _core.Plan(
         preferred_key=key,
-        ports=_ports(call, route),
+        ports=_ports(setting, route),
         num_operands=len(call.operands),
         batch_rank=setting.batch_rank,
         loop_rank=setting.loop_rank,
@@ -112,7 +123,8 @@ def make_plan(setting: Setting, route: Route, key: int = 0) -> _core.Plan:
     )
 
 
-def _ports(call: Call, route: Route) -> list[_core.PlannedPort]:
+def _ports(setting: Setting, route: Route) -> list[_core.PlannedPort]:
+    call = setting.seen
     donors = {port.donor for port in call.results}
 
     def role(index: int, port: Port) -> Role:
@@ -126,12 +138,21 @@ def _ports(call: Call, route: Route) -> list[_core.PlannedPort]:
             return Role.ZEROED
         return Role.FRESH if port.wanted else Role.SCRATCH
 
+    def guard(index: int, port: Port) -> Guard:
+        if role(index, port) is not Role.INPUT or index in route.unused or index in route.safe:
+            return Guard.NONE
+        return Guard.SHARED if index in setting.shared else Guard.ALONE
+
     return [
         _core.PlannedPort(
             role=role(index, port),
             donor=port.donor or 0,
             passed=index not in route.unused,
+            guard=guard(index, port),
             fortran=port.fortran,
+            array_type=IntegerResult
+            if route.checks_stores and port.refuses_fractions
+            else np.ndarray,
             dtype=port.dtype,
             dlpack_code=dtypes.dlpack_code(port.dtype),
             component_size=port.dtype.itemsize // (2 if dtypes.is_complex(port.dtype) else 1),

@@ -137,11 +137,21 @@ class _TaskClient(Client):
 class Runner:
     """Runs elements of one call, from any number of threads. Its plan loops over one axis."""
 
-    def __init__(self, call: Call, batches: Sequence[tuple[int, ...]]) -> None:
-        """`batches` are the batch axes that the function sees of each operand."""
+    def __init__(
+        self,
+        call: Call,
+        batches: Sequence[tuple[int, ...]],
+        shared: frozenset[int],
+        *,
+        fills_pool: bool = False,
+    ) -> None:
+        """The arguments are as in a `Setting`."""
         self._running = _Running()
         batch_rank = 1 + max(map(len, batches), default=0)
-        setting = Setting(call, _TaskClient(call, self._running), "cpu", batch_rank, 1, batches)
+        client = _TaskClient(call, self._running)
+        setting = Setting(
+            call, client, "cpu", batch_rank, 1, batches, fills_pool=fills_pool, shared=shared
+        )
         self._plan = make_plan(setting, python_route(setting))
 
     def run(self, job: Job, addresses: Sequence[int], elements: range, parcel: Parcel) -> Outcome:
@@ -275,7 +285,7 @@ def run_copy(
             job, shared = carried
             ports = zip(job.extents, job.call.operands, strict=False)
             batches = [part.shape[: len(part.shape) - len(port.shape)] for part, port in ports]
-            _kept[site] = name, job, Runner(job.call, batches), _aligned(shared)
+            _kept[site] = name, job, Runner(job.call, batches, frozenset(shared)), _aligned(shared)
             if len(_kept) > _MOST_KEPT_JOBS:
                 _kept.popitem(last=False)
         _, job, runner, shared = _kept[site]

@@ -11,13 +11,14 @@ import numpy as np
 
 from jaxcb import _core
 from jaxcb._base import dtypes, errors
+from jaxcb._base.advice import Adviser
 from jaxcb._base.errors import CallbackError
 from jaxcb._core import Template, TemplateKind
 from jaxcb._model.functions import PythonFunction
 from jaxcb._model.nodes import Group, Operand, Slot
 from jaxcb._model.operation import Call, Port
-from jaxcb._residuals.calls import Residual, TakesResidual
-from jaxcb._residuals.exchange import Absent, Claim, Exchange, Ports
+from jaxcb._residuals.calls import Absent, Residual, TakesResidual
+from jaxcb._residuals.exchange import Claim, Exchange, Ports
 from jaxcb._residuals.merging import Turns
 from jaxcb._residuals.tickets import Rows
 from jaxcb._routes.arguments import Arguments, template
@@ -30,6 +31,13 @@ Function: TypeAlias = Callable[..., Any]
 
 #: Returned to the handler in place of a value, when a wrapper has written the results.
 SETTLED = object()
+
+_REUSED = (
+    "{name} returned a residual with a part that later calls reuse, such as a work array or a "
+    "solver. So it runs again before each rule, which doubles its cost. Make a new object in each "
+    "call, or return a copy. If that part never changes, use it in the rule directly, or get it "
+    "from jaxcb.memoize."
+)
 
 
 @dataclass(frozen=True)
@@ -101,25 +109,25 @@ def _tolerant(setting: Setting, function: PythonFunction) -> Function:
 
 def _making(call: Call, function: Function, exchange: Exchange) -> Function:
     def forward(*args: Any, **kwargs: Any) -> Any:
-        value, residual = _split(call, function(*args, **kwargs))
-        exchange.deposit(exchange.hold(residual))
+        value, box = _split(call, function(*args, **kwargs))
+        exchange.deposit(exchange.hold(box))
         return value
 
     return forward
 
 
-def _split(call: Call, value: Any) -> tuple[Any, Any]:
-    """Divides what `def_fwd` returned into a result and a residual."""
+def _split(call: Call, value: Any) -> tuple[Any, list[Any]]:
+    """Divides what `def_fwd` returned into a result, and a box for `Held` with the residual."""
     if value is SETTLED:
-        return SETTLED, Absent.FAILED
+        return SETTLED, [Absent.FAILED]
     if not call.returns_result:
-        return None, value
+        return None, [value]
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise CallbackError(
             f"{call} returned a {type(value).__name__} that is no pair. Return "
             "(result, residual); or take `out`, write into it, and return only the residual."
         )
-    return value[0], value[1]
+    return value[0], [value[1]]
 
 
 def _taking(
@@ -129,15 +137,27 @@ def _taking(
     exchange: Exchange,
     recompute: Callable[[Rows | None], Any],
 ) -> Function:
+    assert isinstance(call.residual, TakesResidual)
+    name, adviser = str(call.residual.forward), Adviser()
+
+    def renewed(claim: Claim) -> Any:
+        stale, before = claim.held, claim.held and claim.held.state()
+        held = exchange.hold(recompute(claim.rows))
+        residual = held.value
+        # Anything may have changed it, but only a change by def_fwd itself recurs in each gradient.
+        if stale and (stale.has_lent_opaque_part() or stale.state() != before):
+            adviser.warn("reused", _REUSED.format(name=name))
+        exchange.replace(claim, held)
+        return residual
+
     def rule(*args: Any, **kwargs: Any) -> Any:
         claim = withdraw()
         if isinstance(claim, Absent):
             residual = claim
-        elif claim.held:
+        elif claim.held and not claim.held.has_changed():
             residual = claim.held.value
         else:
-            residual = recompute(claim.rows)
-            exchange.replace(claim, exchange.hold(residual))
+            residual = renewed(claim)
         if isinstance(residual, Absent):
             return fill_results(call, np.nan if residual is Absent.FAILED else 0)
         if kwargs.get("residual") is Residual:
@@ -152,7 +172,7 @@ def _recomputation(
 ) -> Callable[[Rows | None], Any]:
     """Runs `def_fwd` on a rule's primals. Its results go nowhere."""
     call = role.forward.at_compute_precision()
-    arguments = Arguments(call, library, [setting.batches[index] for index in role.primals])
+    arguments = Arguments(call, library)
     function = _tolerant(setting, arguments.function)
 
     def recompute(rows: Rows | None) -> Any:

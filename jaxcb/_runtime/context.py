@@ -6,12 +6,10 @@ import atexit
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from jaxcb import _core
-from jaxcb._base import _compat
-from jaxcb._base.advice import Adviser
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,6 @@ class Site:
     calls_jax: bool
     locks: tuple[_core.Lock, ...]
     position: Callable[[], Position]
-    adviser: Adviser = field(default_factory=Adviser)
 
 
 def context() -> Context:
@@ -70,10 +67,10 @@ def context() -> Context:
 
 @contextlib.contextmanager
 def debug() -> Iterator[None]:
-    """A context manager that adds the costly checks, in all threads and to compiled code too.
+    """A context manager that audits every call in full, in all threads and in compiled code too.
 
-    Every output element must be written, inputs must not change, the function must not call JAX,
-    and each CUDA call is synchronised. `JAXCB_DEBUG=1` does the same for a whole process.
+    Any write to an input is then an error, and so is JAX code in a function without `calls_jax`.
+    Each CUDA call is synchronised. `JAXCB_DEBUG=1` does the same for a whole process.
     """
     _core.add_debug_depth(1)
     try:
@@ -82,22 +79,24 @@ def debug() -> Iterator[None]:
         _core.add_debug_depth(-1)
 
 
-def _warn_of_jax() -> None:
-    site: Site | None = _core.current_site()
-    # Under debug(), the attempt to run that code is an error.
-    if site and not site.calls_jax and not _compat.is_jax_forbidden():
-        site.adviser.warn(
-            "jax",
-            f"{site.name} runs JAX code inside a callback, which can hang. Declare it with "
-            "buffer_callback(..., calls_jax=True), or use NumPy there.",
-        )
+class _Closer:
+    """Closes the handler at exit.
+
+    atexit releases it after the last exit function, which may still need callbacks, and before the
+    interpreter stops other threads. A forked worker releases it too, but without calling it.
+    """
+
+    _close: Callable[[], None] | None = None
+
+    def __call__(self) -> None:
+        self._close = _core.close
+
+    def __del__(self) -> None:
+        if self._close:
+            self._close()
 
 
-_compat.when_tracing_or_compiling(_warn_of_jax)
+atexit.register(_Closer())
 
 if os.environ.get("JAXCB_DEBUG", "").lower() not in ("", "0", "false", "no", "off"):
     _core.add_debug_depth(1)
-
-# atexit releases its arguments after the last exit function, which may still need callbacks, and
-# before the interpreter stops other threads.
-atexit.register(id, _core.close_on_release())

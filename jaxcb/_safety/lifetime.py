@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from jaxcb import _core
+from jaxcb._safety.fractions import IntegerResult
 
 _CONTAINERS = (tuple, list, dict, set, frozenset, types.CellType)
 #: Types that cannot hide a pointer to an array's data.
@@ -55,11 +56,13 @@ def free_views(is_any_held: Callable[[], bool]) -> bool:
             if not is_any_held():
                 return generation == 2
         clear_debugged_frames()
-        # A profiler's thread, such as Dask's, holds frames for a moment.
+        # A profiler's thread, such as Dask's, holds frames for a moment. JAX holds an array until
+        # its queued work is done, and lets go in the next collection.
         for attempt in range(8):
-            if not is_any_held() or len(sys._current_frames()) == 1:
+            if not is_any_held():
                 break
             time.sleep(0.001 * 2**attempt)
+            gc.collect(0)
     return False
 
 
@@ -177,7 +180,7 @@ class Borrowed:
         found = []
         for level, untracked in _heap_levels():
             found += [item for item in untracked if issubclass(type(item), np.ndarray)]
-            found += [item for item in level if type(item) is memoryview]
+            found += [item for item in level if type(item) in (memoryview, IntegerResult)]
         return list({id(item): item for item in found if self._is_borrowed(item)}.values())
 
     def release(self, items: Iterable[Any]) -> None:

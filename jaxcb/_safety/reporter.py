@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from jaxcb import _core
 from jaxcb._base import errors
 from jaxcb._model import nodes
+from jaxcb._model.native_function import NativeFunction
 from jaxcb._model.operation import Call
 from jaxcb._safety import lifetime
 
@@ -32,10 +33,10 @@ class Reporter:
         ports = (*call.operands, *call.results)
         name = ports[port].name if ports else ""
         if kind != "kept":
-            return errors.misuse(kind, callee.name, name, detail)
+            option = "inplace" if isinstance(callee.function, NativeFunction) else "copy_inputs"
+            return errors.misuse(kind, callee.name, name, detail, option)
         is_out = port in map(call.port_of, nodes.leaves(call.out or nodes.NONE))
-        copies_small = callee.copies_inputs_below > 0
-        return errors.kept(callee.name, name, self.copy_method, is_out, copies_small)
+        return errors.kept(callee.name, name, self.copy_method, is_out)
 
     def _report(
         self,

@@ -238,36 +238,32 @@ class ReturnedValues:
                 array = results.arrays[index]
                 if math.prod(part.shape) == math.prod(array.shape):
                     whole.append(index)
-                    self._check_arrangement(index, part, array)
+                    self._check_strides(index, part, array)
             elif self._library.address_of(part) is None or 0 not in part.shape:
                 index = outputs[position] if len(outputs) == len(parts) else None
                 if index is None or not self._accept_scalar(index, part, results):
                     raise self._lost(part)
-        if whole != sorted(set(whole)):
+        if whole != sorted(whole):
             found, expected = (
                 ", ".join(self._seen[index].name for index in order)
-                for order in (whole, sorted(set(whole)))
+                for order in (whole, sorted(whole))
             )
-            self._adviser.warn(
-                "order",
-                f"{self._name} returned its buffers as ({found}). That order is ignored: the call "
-                f"gives ({expected}). Swap them after the call; or return None, which silences "
-                "this.",
+            raise CallbackError(
+                f"{self._name} returned its buffers as ({found}), but the call gives "
+                f"({expected}) whatever their order. Swap them after the call, and return None."
             )
 
-    def _check_arrangement(self, index: int, view: Any, array: Any) -> None:
-        if view is array:
+    def _check_strides(self, index: int, view: Any, array: Any) -> None:
+        """A view of another shape is plainly a way to write, but this could pass for the result."""
+        if view is array or tuple(view.shape) != tuple(array.shape):
             return
-        first, second = (
-            [*zip(a.shape, self._library.strides_of(a), strict=True)] for a in (view, array)
-        )
-        if _walk(first) != _walk(second) and _walk(first[::-1]) != _walk(second[::-1]):
+        axes = zip(array.shape, *map(self._library.strides_of, (view, array)), strict=True)
+        if any(size > 1 and first != second for size, first, second in axes):
             name = self._seen[index].name
-            self._adviser.warn(
-                name,
-                f"{self._name} returned a view that rearranges {name}. The view is ignored: the "
-                f"call gives {name} itself. If the view is the result, assign a copy of it to "
-                f"{name}[...]; if not, return None, which silences this.",
+            raise CallbackError(
+                f"{self._name} returned a view that rearranges {name}, but the call gives {name} "
+                f"itself. If the view is the result, assign a copy of it to {name}[...]. Then "
+                "return None."
             )
 
     def _accept_scalar(self, index: int, part: Any, results: ResultArrays) -> bool:
@@ -313,14 +309,3 @@ def _is_mutable(treedef: Any) -> bool:
     if data is None or data[0] is type(None):
         return False
     return not issubclass(data[0], tuple) or any(map(_is_mutable, treedef.children()))
-
-
-def _walk(axes: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Sizes and strides, merged so that they are equal for an array and a reshaping of it."""
-    merged: list[tuple[int, int]] = []
-    for size, stride in axes:
-        if merged and merged[-1][1] == size * stride:
-            merged[-1] = (merged[-1][0] * size, stride)
-        elif size != 1:
-            merged.append((size, stride))
-    return merged

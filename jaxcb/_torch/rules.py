@@ -11,6 +11,7 @@ import torch
 
 from jaxcb._base.errors import CallbackError
 from jaxcb._model.operation import LOOPED_METHODS
+from jaxcb._residuals.changes import Unchanging
 from jaxcb._runtime.context import context
 from jaxcb._torch import autograd
 from jaxcb._torch.arguments import Arguments, is_inexact
@@ -22,7 +23,7 @@ from jaxcb._torch.function import TorchFunction
 _LEAST_SINK = 2**17
 
 
-class Run:
+class Run(Unchanging):
     """One call as a flat function. It is the residual, and holds the graph."""
 
     def __init__(self, function: TorchFunction, args: Any, kwargs: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import operator
@@ -72,6 +73,8 @@ def declare_result(declaration: Declaration, inputs: Inputs) -> tuple[Node | Non
         else:
             children.append(Output(len(ports)))
             ports.append(_port(declaration, "out" + jax.tree_util.keystr(path), leaf))
+    if declaration.result_shape_dtypes is None and not (declaration.cupy or declaration.ufunc):
+        ports = [dataclasses.replace(port, refuses_fractions=not port.is_inexact) for port in ports]
     return nodes.tree(treedef, children), ports
 
 

@@ -100,6 +100,19 @@ void DeviceMemory::upload(void* to, const void* from, size_t bytes) const {
   if (bytes) move(address(to), address(from), bytes, stream_);
 }
 
+// In the order of the stream. cuMemFree would wait for the whole device, and so for a collective.
+void* DeviceMemory::allocate(size_t bytes) const {
+  static const DriverFunction<DevicePointer*, size_t, void*> take("cuMemAllocAsync");
+  DevicePointer block = 0;
+  take(&block, bytes, stream_);
+  return reinterpret_cast<void*>(block);
+}
+
+void DeviceMemory::release(void* block) const noexcept {
+  static const DriverFunction<DevicePointer, void*> give_back("cuMemFreeAsync");
+  give_back.status(address(block), stream_);
+}
+
 void DeviceMemory::synchronize() const {
   static const DriverFunction<void*> wait("cuStreamSynchronize");
   // The stream may be in a collective, whose other member needs the GIL to get there.

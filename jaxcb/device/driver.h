@@ -15,6 +15,8 @@ class DeviceMemory final : public Memory {
   void copy(void* to, const void* from, size_t bytes) const override;
   void upload(void* to, const void* from, size_t bytes) const override;
   void synchronize() const override;
+  void* allocate(size_t bytes) const override;
+  void release(void* block) const noexcept override;
   void prepare(void*, size_t) const override {}
 
   /// Makes later work on the stream wait for what the default stream has now. The host does not.

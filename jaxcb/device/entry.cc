@@ -25,7 +25,7 @@ XLA_FFI_Error* cuda_handler(XLA_FFI_CallFrame* call_frame) {
     }
     GradualUnderflow float_mode;
     return execute({plan, call.args.args, call.rets.rets, memory, nullptr, make_buffer_views, true,
-                    device.device_ordinal, stream.stream, &call});
+                    device.device_ordinal, stream.stream, run_of(call)});
   });
 }
 

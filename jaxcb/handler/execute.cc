@@ -46,6 +46,14 @@ void prepare_results(const Frame& frame) {
   }
 }
 
+Outcome report_interrupt(const Frame& frame) {
+  try {
+    Interrupts::stop();
+  } catch (...) {
+    return report_failure_of(frame);
+  }
+}
+
 /// A function has run a JAX computation on its own thread, and that has a callback.
 Outcome execute_nested(const Frame& frame) {
   const Plan& outer = thread_state.frame->plan;
@@ -71,11 +79,18 @@ ThreadState& this_thread() noexcept { return thread_state; }
 
 Outcome execute(const Frame& frame) noexcept {
   try {
-    if (thread_state.frame) return execute_nested(frame);
+    ThreadState& thread = thread_state;
+    if (thread.frame) return execute_nested(frame);
     if (frame.num_elements() == 0) return std::nullopt;
+    thread.interrupts.follow(frame.run);
+    if (thread.interrupts.is_interrupted()) return report_interrupt(frame);
     prepare_results(frame);
     Locks locks(frame);
-    return frame.plan.route->run(frame);
+    Outcome outcome = frame.plan.route->run(frame);
+    // With no number for the run, the next frame could not tell that it belongs to it.
+    if (!outcome && !frame.run && thread.interrupts.is_interrupted())
+      return report_interrupt(frame);
+    return outcome;
   } catch (const std::exception& error) {
     return std::string("jaxcb: ") + error.what();
   }

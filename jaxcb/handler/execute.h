@@ -4,6 +4,7 @@
 #include <atomic>
 #include <random>
 
+#include "jaxcb/handler/audit.h"
 #include "jaxcb/handler/failure.h"
 #include "jaxcb/handler/frame.h"
 #include "jaxcb/handler/interrupts.h"
@@ -22,7 +23,8 @@ struct ThreadState {
   const Frame* frame = nullptr;
   Element element;
   PythonCall* python_call = nullptr;
-  SignalCheck signals;
+  Audit audit;
+  Interrupts interrupts;
 };
 
 ThreadState& this_thread() noexcept;

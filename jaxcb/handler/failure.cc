@@ -18,11 +18,14 @@ nb::object current_error(const Plan& plan) {
   }
 }
 
-Ranges address_ranges(const Frame& frame) {
+Ranges address_ranges(const Element& element) {
+  const Frame& frame = element.frame();
   Ranges ranges;
   for (size_t port = 0; port < frame.plan.ports.size(); ++port) {
     auto start = reinterpret_cast<uintptr_t>(frame.buffer(port).data);
     ranges.emplace_back(start, start + frame.bytes(port));
+    start = reinterpret_cast<uintptr_t>(element.data[port]);  // It may be the audit's copy.
+    ranges.emplace_back(start, start + element.bytes[port]);
   }
   return ranges;
 }
@@ -54,7 +57,7 @@ std::string report_failure(const Element& element, Views* views,
   nb::object error;
   try {
     error = current_error(plan);
-    auto ranges = address_ranges(element.frame());
+    auto ranges = address_ranges(element);
     nb::list anchors = views ? views->anchors() : nb::list();
     text = nb::cast<std::string>(plan.reporter.report(error, element.index, ranges, anchors));
     anchors.clear();

@@ -23,4 +23,9 @@ bool ask(const XLA_FFI_CallFrame& call, XLA_FFI_Error* (*function)(Args*), Args&
   return false;
 }
 
+inline std::optional<int64_t> run_of(const XLA_FFI_CallFrame& call) {
+  XLA_FFI_RunId_Get_Args run{};
+  return ask(call, call.api->XLA_FFI_RunId_Get, run) ? std::optional(run.run_id) : std::nullopt;
+}
+
 }  // namespace jaxcb

@@ -21,9 +21,11 @@ class Memory {
   virtual void put(void* data, size_t bytes, uint32_t value) const = 0;
   /// Either side may be host memory. The copy is complete on return.
   virtual void copy(void* to, const void* from, size_t bytes) const = 0;
-  /// From host memory, which may be freed on return. It does not wait for the stream.
+  /// It does not wait for the stream. Host memory that it reads may be freed on return.
   virtual void upload(void* to, const void* from, size_t bytes) const = 0;
   virtual void synchronize() const = 0;
+  virtual void* allocate(size_t bytes) const = 0;
+  virtual void release(void* block) const noexcept = 0;
   /// Announces that a result is about to be written for the first time.
   virtual void prepare(void* data, size_t bytes) const = 0;
 
@@ -52,8 +54,8 @@ struct Frame {
   bool on_device;
   int32_t device_id;
   void* stream;
-  const XLA_FFI_CallFrame* xla_call;  ///< Null on the route through the host.
-  mutable int64_t number = 0;         ///< Given on demand, by `frame_number`.
+  std::optional<int64_t> run;  ///< XLA's number for this run of the program, if it gives one.
+  mutable int64_t number = 0;  ///< Given on demand, by `frame_number`.
 
   const XLA_FFI_Buffer& buffer(size_t port) const {
     void* entry = port < plan.num_operands ? operands[port] : results[port - plan.num_operands];
@@ -150,7 +152,7 @@ class Element {
   std::vector<int64_t> index;
   std::vector<char*> data;  ///< By port.
   std::vector<size_t> bytes;
-  uint64_t mark = 0;  ///< What unwritten results hold; see checks.h.
+  uint64_t mark = 0;  ///< What unwritten results hold; see marks.h.
 
  private:
   const Frame* frame_ = nullptr;

@@ -1,57 +1,60 @@
 #include "jaxcb/handler/interrupts.h"
 
-#include <nanobind/nanobind.h>
 #include <signal.h>
 #include <unistd.h>
 
-#include <atomic>
-
+#include "jaxcb/handler/failure.h"
 #include "jaxcb/handler/interpreter.h"
 
 namespace jaxcb {
 namespace {
 
 constexpr int64_t kNanosecondsBetweenChecks = 100'000'000;
+constexpr int64_t kNanosecondsBetweenHooks = 1'000'000;
 
 constexpr pid_t kNobody = 0, kHeld = -1;
 
-std::atomic<int64_t> interrupts{0};
 // The process that is to hold the next interrupt, which a forked worker is not.
 std::atomic<pid_t> holder{kNobody};
-nanobind::ft_mutex watchers_mutex;  // Also guards `replaced`, and the swap of SIGINT's handler.
-int watchers = 0;
-struct sigaction replaced;
+std::atomic<void (*)(int)> pythons_handler{nullptr};
 
 void count_and_pass_on(int signal) {
+  ++Interrupts::count;
   pid_t process = getpid();
-  if (!holder.compare_exchange_strong(process, kHeld)) replaced.sa_handler(signal);
-  ++interrupts;
+  if (!holder.compare_exchange_strong(process, kHeld)) pythons_handler.load()(signal);
 }
 
-bool is_plain_function(const struct sigaction& action) {
-  return !(action.sa_flags & SA_SIGINFO) && action.sa_handler != SIG_DFL &&
-         action.sa_handler != SIG_IGN;
+/// Each `signal.signal` takes the hook out, and a notebook calls that for every cell. Only the
+/// first function that is found is ever wrapped, since a later one may pass the signal on to the
+/// hook.
+void hook_sigint() {
+  struct sigaction current;
+  sigaction(SIGINT, nullptr, &current);
+  void (*found)(int) = current.sa_handler;
+  if ((current.sa_flags & SA_SIGINFO) || found == SIG_DFL || found == SIG_IGN) return;
+  void (*first)(int) = nullptr;
+  if (!pythons_handler.compare_exchange_strong(first, found) && first != found) return;
+  current.sa_handler = count_and_pass_on;
+  sigaction(SIGINT, &current, nullptr);
+}
+
+/// The count at the first call of a recent run, which may have been on another thread. An entry
+/// has the run in its high half, and one more than the count in its low half.
+int64_t count_before(int64_t run) {
+  static std::array<std::atomic<uint64_t>, 64> recent;
+  auto name = static_cast<uint32_t>(run);
+  std::atomic<uint64_t>& entry = recent[name % recent.size()];
+  uint64_t known = entry.load(std::memory_order_relaxed);
+  if (known && known >> 32 == name) return static_cast<uint32_t>(known) - 1;
+  int64_t count = Interrupts::count;
+  entry.store(uint64_t{name} << 32 | static_cast<uint32_t>(count + 1), std::memory_order_relaxed);
+  return count;
 }
 
 }  // namespace
 
-void add_interrupt_watchers(int change) noexcept {
-  nanobind::ft_lock_guard guard(watchers_mutex);
-  watchers += change;
-  struct sigaction current;
-  sigaction(SIGINT, nullptr, &current);
-  if (current.sa_handler == count_and_pass_on) {
-    if (watchers == 0) sigaction(SIGINT, &replaced, nullptr);
-  } else if (watchers == 1 && change > 0 && is_plain_function(current)) {
-    replaced = current;
-    current.sa_handler = count_and_pass_on;
-    sigaction(SIGINT, &current, nullptr);
-  }
-}
-
-int64_t interrupt_count() noexcept { return interrupts; }
-
 void hold_interrupt() noexcept {
+  hook_sigint();
   if (holder.exchange(getpid()) == kHeld) holder = kHeld;
 }
 
@@ -59,8 +62,30 @@ void release_interrupt() noexcept {
   if (holder.exchange(kNobody) == kHeld) PyErr_SetInterrupt();
 }
 
-void SignalCheck::ask_python() {
-  namespace nb = nanobind;
+void Interrupts::join(std::optional<int64_t> run) {
+  if (int64_t time = now(); time - hooked_at_ > kNanosecondsBetweenHooks) {
+    hooked_at_ = time;
+    hook_sigint();
+  }
+  run_ = run;
+  before_ = run ? count_before(*run) : count.load();
+}
+
+bool Interrupts::stops_run() {
+  Interpreter interpreter;
+  if (!interpreter) return false;
+  nb::object signal = nb::module_::import_("_signal");
+  if (signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler"))) return true;
+  before_ = count;
+  return false;
+}
+
+void Interrupts::stop() {
+  if (Interpreter interpreter; interpreter && PyErr_CheckSignals() != 0) throw nb::python_error();
+  throw Misuse{"interrupted"};
+}
+
+void Interrupts::ask_python() {
   bool is_first = due_ == 0;
   due_ = now() + kNanosecondsBetweenChecks;
   // Taking the GIL can mean a wait, which a short program is spared.

@@ -1,30 +1,45 @@
 // Ctrl-C, for code that Python would not tell of it.
+//
+// Python runs signal handlers on its main thread only, and XLA may call from any other. So SIGINT
+// is also counted here, on its way to Python, and a run ends if the count has changed since its
+// first call.
 #pragma once
 
 #include <time.h>
 
+#include <atomic>
 #include <cstdint>
+#include <optional>
 
 namespace jaxcb {
 
-/// Python runs signal handlers on its main thread only, and XLA may call from any other. While
-/// there are watchers, SIGINT is also counted here on its way to Python. Needs the GIL.
-void add_interrupt_watchers(int change) noexcept;
-
-int64_t interrupt_count() noexcept;
-
-/// Until the release, the first SIGINT that watchers count is kept from Python. A second one gets
-/// through, so that a program that is stuck can still be stopped.
+/// Until the release, the first SIGINT is kept from Python. A second one gets through, so that a
+/// program that is stuck can still be stopped.
 void hold_interrupt() noexcept;
 void release_interrupt() noexcept;
 
-/// Lets Python run its signal handlers now and then, during work that needs no GIL. One per thread.
-class SignalCheck {
+/// One per thread.
+class Interrupts {
  public:
-  /// Throws what a handler raises.
-  void check() {
+  /// Call it for each frame, with XLA's number for the run if there is one.
+  void follow(std::optional<int64_t> run) {
+    if (!run || run != run_) join(run);
+  }
+
+  /// Whether Ctrl-C has come during the run. A program with a handler of its own may want its runs
+  /// to finish, so then it has not. This may take the GIL.
+  bool is_interrupted() { return count.load(std::memory_order_relaxed) != before_ && stops_run(); }
+
+  /// Throws KeyboardInterrupt on the main thread, and a `Misuse` on any other.
+  [[noreturn]] static void stop();
+
+  /// Lets Python run its signal handlers now and then, during work that needs no GIL. Throws what
+  /// a handler raises.
+  void run_handlers() {
     if (is_main_thread_ && now() >= due_) ask_python();
   }
+
+  static inline std::atomic<int64_t> count{0};
 
  private:
   static int64_t now() {
@@ -37,8 +52,13 @@ class SignalCheck {
     return int64_t{time.tv_sec} * 1'000'000'000 + time.tv_nsec;
   }
 
+  void join(std::optional<int64_t> run);
+  bool stops_run();
   void ask_python();
 
+  std::optional<int64_t> run_;
+  int64_t before_ = 0;  ///< The count at the run's first call.
+  int64_t hooked_at_ = 0;
   bool is_main_thread_ = true;  ///< Until it is known not to be.
   int64_t due_ = 0;
 };

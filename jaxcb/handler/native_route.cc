@@ -199,7 +199,7 @@ Outcome NativeRoute::run(const Frame& frame) {
     Elements elements(frame);
     try {
       NativeCall call(frame, *this);
-      while (elements.call(call, next())) elements.thread.signals.check();
+      while (elements.call(call, next())) elements.thread.interrupts.run_handlers();
       return std::nullopt;
     } catch (...) {
       return report_failure_without_gil(elements.thread.element);

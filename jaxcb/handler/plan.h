@@ -46,12 +46,21 @@ enum class Role : uint8_t {
   kUpdated,  ///< A result that starts as its donor's values.
 };
 
+/// How the audit keeps a function from changing an input.
+enum class Guard : uint8_t {
+  kNone,  ///< It need not, since the function cannot write to it.
+  kAlone,
+  kShared,  ///< Other calls read it at the same time, so to put its values back would be too late.
+};
+
 /// One operand or result.
 struct PlannedPort {
   Role role;
   size_t donor;  ///< The operand that a kUpdated port aliases.
   bool passed;   ///< Whether the function gets an array for it.
+  Guard guard;
   bool fortran;
+  nb::object array_type;  ///< Of its NumPy view.
   nb::object dtype;
   nb::dlpack::dtype dlpack_dtype;  ///< Has no bits if DLPack lacks the type.
   size_t itemsize;
@@ -80,6 +89,14 @@ struct Reporter {
   Function<void(Ranges, std::vector<Any>)> rescue;
 };
 
+/// What the audit has learnt of a plan's function.
+struct AuditRecord {
+  std::vector<std::atomic<bool>> overwrites;  ///< By port. It gets copies of those.
+  std::atomic<bool> has_passed{false};        ///< An audit in full.
+  std::atomic<bool> meets_marks{false};       ///< A value of its own has been taken for a mark.
+  std::atomic<int64_t> nanoseconds{0};        ///< That a call takes.
+};
+
 struct Plan {
   ~Plan();
 
@@ -102,7 +119,7 @@ struct Plan {
   nb::object site;  ///< What `current_site` tells the function.
 
   uint64_t key = 0;
-  std::atomic<bool> writes_sparsely{false};  ///< Samples miss its writes, so mark everything.
+  AuditRecord record{std::vector<std::atomic<bool>>(ports.size())};
 };
 
 }  // namespace jaxcb

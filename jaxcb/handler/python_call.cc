@@ -1,6 +1,5 @@
 #include "jaxcb/handler/python_call.h"
 
-#include "jaxcb/handler/checks.h"
 #include "jaxcb/handler/doorbell.h"
 #include "jaxcb/handler/names.h"
 

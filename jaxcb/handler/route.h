@@ -1,7 +1,6 @@
 // A way from the handler to a function, and the loop over a batch that routes share.
 #pragma once
 
-#include "jaxcb/handler/checks.h"
 #include "jaxcb/handler/execute.h"
 #include "jaxcb/handler/shared_work.h"
 
@@ -22,7 +21,12 @@ inline bool is_shared(const Frame& frame) {
 template <class Work>
 Outcome on_threads(const Frame& frame, Work work) {
   int64_t count = frame.num_elements(), position = 0;
-  if (is_shared(frame)) return share_work(*frame.pool, count, work);
+  if (is_shared(frame)) {
+    return share_work(*frame.pool, count, [&](bool is_helper, const NextPosition& next) {
+      if (is_helper) this_thread().interrupts.follow(frame.run);
+      return work(is_helper, next);
+    });
+  }
   return work(false, [&] { return position < count ? position++ : -1; });
 }
 
@@ -31,9 +35,11 @@ class Elements {
  public:
   explicit Elements(const Frame& frame) {
     thread.element.attach(frame);
+    thread.audit.begin(thread.element, debug);
     thread.frame = &frame;
   }
   ~Elements() {
+    thread.audit.end();
     thread.frame = nullptr;
     thread.python_call = nullptr;
   }
@@ -42,8 +48,11 @@ class Elements {
   bool call(Caller& caller, int64_t position) {
     if (position < 0) return false;
     thread.element.seek(position);
+    // `execute` has asked for the first. Shards that have waited for a lock since then must all
+    // make their call, or some would wait in the next collective for ever.
+    if (position > 0 && thread.interrupts.is_interrupted()) Interrupts::stop();
     if (thread.frame->plan.mask && skip_if_masked()) return true;
-    debug ? call_audited(caller, thread.element) : call_checked(caller, thread.element);
+    thread.audit.call(caller, thread.element);
     return true;
   }
 
@@ -63,5 +72,12 @@ class Elements {
     return true;
   }
 };
+
+/// Reports the exception being handled, for a frame that has not reached any element.
+inline Outcome report_failure_of(const Frame& frame) {
+  Elements elements(frame);
+  elements.thread.element.seek(0);
+  return report_failure_without_gil(elements.thread.element);
+}
 
 }  // namespace jaxcb

@@ -2,7 +2,6 @@
 
 #include <cstring>
 
-#include "jaxcb/handler/ffi.h"
 #include "jaxcb/handler/python_call.h"
 
 namespace jaxcb {
@@ -33,10 +32,7 @@ int64_t frame_number() {
 }
 
 std::pair<int64_t, int32_t> run_and_device() {
-  const XLA_FFI_CallFrame* call = frame().xla_call;
-  XLA_FFI_RunId_Get_Args run{};
-  bool is_known = call && ask(*call, call->api->XLA_FFI_RunId_Get, run);
-  return {is_known ? run.run_id : -frame_number(), frame().device_id};
+  return {frame().run ? *frame().run : -frame_number(), frame().device_id};
 }
 
 nb::bytes read_port(size_t port) {
@@ -79,6 +75,10 @@ void bind_running_call(nb::module_& module) {
       "current_position",
       [] { return std::pair(to_tuple(element().index), to_tuple(frame().batch_shape())); },
       "The index of the element that the handler has reached, and the shape of its batch.");
+
+  module.def(
+      "is_interrupted", [] { return this_thread().interrupts.is_interrupted(); },
+      "Whether Ctrl-C has come during this run, and should end it.");
 
   module.def("build",
              [](const Template& node) { return nb::borrow<Any>(python_call().build(node)); });

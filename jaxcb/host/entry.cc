@@ -32,6 +32,14 @@ class HostMemory final : public Memory {
 
   void synchronize() const override {}
 
+  void* allocate(size_t bytes) const override {
+    void* block = ::operator new(bytes);
+    prepare(block, bytes);
+    return block;
+  }
+
+  void release(void* block) const noexcept override { ::operator delete(block); }
+
   // Writing a large new result is mostly page faults. NumPy asks for huge pages from this size
   // on, and XLA does not.
   void prepare([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) const override {
@@ -89,7 +97,7 @@ XLA_FFI_Error* cpu_handler(XLA_FFI_CallFrame* call_frame) {
     XlaPool pool(call);
     GradualUnderflow float_mode;
     return execute({plan, call.args.args, call.rets.rets, kHostMemory, &pool, make_views, false,
-                    device.device_ordinal, nullptr, &call});
+                    device.device_ordinal, nullptr, run_of(call)});
   });
 }
 
@@ -106,7 +114,7 @@ Outcome execute_on_arrays(Plan& plan,
   }
   GradualUnderflow float_mode;
   return execute({plan, pointers.data(), pointers.data() + plan.num_operands, kHostMemory, nullptr,
-                  make_views, false, 0, nullptr, nullptr});
+                  make_views, false, 0, nullptr, std::nullopt});
 }
 
 }  // namespace jaxcb

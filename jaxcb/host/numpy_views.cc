@@ -18,6 +18,21 @@ PyArrayObject_fields& fields(nb::handle array) {
   return *reinterpret_cast<PyArrayObject_fields*>(array.ptr());
 }
 
+nb::object typed_view(nb::handle type, char* data, const Layout& layout, nb::handle dtype,
+                      bool writable, nb::handle owner) {
+  auto* descriptor = reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr());
+  std::vector<npy_intp> shape(layout.shape.begin(), layout.shape.end()), strides;
+  for (int64_t stride : layout.strides) strides.push_back(stride * PyDataType_ELSIZE(descriptor));
+  nb::object array = nb::steal(
+      PyArray_NewFromDescr(reinterpret_cast<PyTypeObject*>(type.ptr()), descriptor,
+                           static_cast<int>(shape.size()), shape.data(), strides.data(),
+                           data ? data : nowhere, writable ? NPY_ARRAY_WRITEABLE : 0, nullptr));
+  if (!array.is_valid() || PyArray_SetBaseObject(as_array(array), owner.inc_ref().ptr()) < 0) {
+    throw nb::python_error();
+  }
+  return array;
+}
+
 /// The same array objects serve call after call; only their data pointers move.
 class NumpyViews final : public Views {
  public:
@@ -68,7 +83,9 @@ class NumpyViews final : public Views {
 
   bool has_offspring() const override {
     return std::any_of(passed_.begin(), passed_.end(), [this](size_t port) {
-      return has_slices(port) || (is_shared(port) && fields(arrays[port])._buffer_info);
+      // NumPy makes an array of a subclass the base of its own slices.
+      return has_slices(port) || (is_shared(port) && (fields(arrays[port])._buffer_info ||
+                                                      !PyArray_CheckExact(arrays[port].ptr())));
     });
   }
 
@@ -138,7 +155,8 @@ class NumpyViews final : public Views {
     bool writable = port.writable() || !protects_inputs_;
     state.anchor = numpy_view(nowhere, empty, port.dtype, writable, nb::capsule(nowhere));
     state.layout = Layout(frame, index);
-    arrays[index] = numpy_view(nowhere, state.layout, port.dtype, writable, state.anchor);
+    arrays[index] =
+        typed_view(port.array_type, nowhere, state.layout, port.dtype, writable, state.anchor);
     state.flags = fields(arrays[index]).flags;
   }
 
@@ -209,16 +227,7 @@ std::unique_ptr<Views> make_numpy_views(const Plan& plan, const ArrayLibrary& li
 
 nb::object numpy_view(char* data, const Layout& layout, nb::handle dtype, bool writable,
                       nb::handle owner) {
-  auto* descriptor = reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr());
-  std::vector<npy_intp> shape(layout.shape.begin(), layout.shape.end()), strides;
-  for (int64_t stride : layout.strides) strides.push_back(stride * PyDataType_ELSIZE(descriptor));
-  nb::object array = nb::steal(PyArray_NewFromDescr(
-      &PyArray_Type, descriptor, static_cast<int>(shape.size()), shape.data(), strides.data(),
-      data ? data : nowhere, writable ? NPY_ARRAY_WRITEABLE : 0, nullptr));
-  if (!array.is_valid() || PyArray_SetBaseObject(as_array(array), owner.inc_ref().ptr()) < 0) {
-    throw nb::python_error();
-  }
-  return array;
+  return typed_view(nb::handle(&PyArray_Type), data, layout, dtype, writable, owner);
 }
 
 void detach_array(nb::handle array) noexcept {

@@ -114,10 +114,10 @@ class UfuncRoute final : public Route {
       return fallback_->run(alone);
     }
     try {
-      this_thread().signals.check();
+      this_thread().interrupts.run_handlers();
       return std::nullopt;
     } catch (...) {
-      return report_failure_without_gil(Elements(frame).thread.element);
+      return report_failure_of(frame);
     }
   }
 

@@ -63,7 +63,7 @@ def test_0d_and_empty(mode, shape):
 def test_more_than_2_to_the_31_elements():
     size = 2**31 + 5
 
-    @buffer_callback(result_shape_dtypes=Type((size,), "u1"))
+    @buffer_callback(result_shape_dtypes=Type((size,), "u1"), zero_out=True)
     def ends(out):
         out[0], out[-1] = 1, 2
 
@@ -73,7 +73,7 @@ def test_more_than_2_to_the_31_elements():
 
 @pytest.mark.cpu_only
 def test_elements_beyond_4_gib_of_a_batch():
-    @buffer_callback(result_shape_dtypes=Type((2**31,), "u1"))
+    @buffer_callback(result_shape_dtypes=Type((2**31,), "u1"), zero_out=True)
     def first(x, out):
         out[0] = x
 

@@ -148,8 +148,9 @@ def test_inputs_and_results_are_xlas_own_buffers():
         out[...] = x
 
     x = random(10_000)
-    y = run(f, x)
-    assert seen == [x.unsafe_buffer_pointer(), y.unsafe_buffer_pointer()]
+    first, second = run(f, x), run(f, x)
+    assert seen[0] != x.unsafe_buffer_pointer()
+    assert seen[1:] == [array.unsafe_buffer_pointer() for array in (first, x, second)]
 
 
 def test_one_ref_cannot_take_two_updates():

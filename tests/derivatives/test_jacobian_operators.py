@@ -202,5 +202,4 @@ def test_check():
 
     with pytest.raises(AssertionError, match=r"\.T is not its transpose"):
         jaxcb.check(sine(wrong_transpose), x)
-    with pytest.raises(AssertionError, match="an operator that a later call changes"):
-        jaxcb.check(sine(overwritten), x)
+    assert "a part that later calls reuse" in str(jaxcb.check(sine(overwritten), x))

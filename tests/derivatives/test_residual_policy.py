@@ -6,7 +6,6 @@ import dataclasses
 import gc
 import sys
 import threading
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ import jaxcb
 from jaxcb import buffer_callback
 from jaxcb._residuals.store import KEPT_RUNS, ResidualStore
 
-from solvers import Sine, Tape, scanned, total
+from solvers import Sine, scanned, total
 from support import VMAP_METHODS, assert_close, eager_and_jit, random, run, to_host
 
 
@@ -238,14 +237,6 @@ def test_a_long_loop_outside_jit_gets_room_and_gives_it_back():
     assert len(sine.tapes) < KEPT_RUNS + 10
 
 
-def test_a_forward_pass_does_not_look_at_other_arrays(monkeypatch):
-    monkeypatch.delattr(jax, "live_arrays")
-    sine = Sine()
-    for _ in range(2 * KEPT_RUNS):
-        run(jax.vjp, sine.f, 1.0)
-    assert sine.most_alive < KEPT_RUNS + 10
-
-
 class Factorisation:
     """Notes the thread that frees it, as SuperLU does."""
 
@@ -308,61 +299,36 @@ def test_what_a_residual_waits_for(event):
             assert len(log) == 2
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    tolerance: float
+def test_static_arguments_whose_hashes_collide():
+    @dataclasses.dataclass(frozen=True)
+    class Rate:
+        value: float
+
+    f = buffer_callback(lambda x, rate: rate.value * x, static_argnames="rate")
+    f.def_fwd(lambda x, rate: (rate.value * x, rate.value))
+    f.def_vjp(lambda primals, cotangent, residual: residual * cotangent)
+    assert hash(Rate(-1.0)) == hash(Rate(-2.0))
+    first, second = (jax.vjp(lambda x, r=Rate(r): f(x, r), 1.0)[1] for r in (-1.0, -2.0))
+    swapped = jax.tree.unflatten(jax.tree.structure(second), jax.tree.leaves(first))
+    assert (first(1.0), second(1.0), swapped(1.0)) == ((-1,), (-2,), (-2,))
 
 
-def warnings_of(residual_for, **options):
-    f = buffer_callback(lambda x: x, **options)
-    f.def_fwd(lambda x: (x, residual_for(x)))
-    f.def_vjp(lambda primals, cotangent, residual: cotangent)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            run(jax.vmap(jax.grad(f)), jnp.arange(3.0))
-    return [str(warning.message) for warning in caught]
-
-
-class EagerPool(concurrent.futures.ThreadPoolExecutor):
-    """Its tasks are finished before the caller can look at any of them."""
-
-    def submit(self, *args, **kwargs):
-        concurrent.futures.wait([future := super().submit(*args, **kwargs)])
-        return future
-
-
-@pytest.mark.cpu_only
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        lambda work, solver: work,
-        lambda work, solver: solver,
-        lambda work, solver: work[:1],
-        lambda work, solver: (work, 3),
-        lambda work, solver: {"solver": solver},
-        lambda work, solver: Tape(work),
-    ],
-)
-def test_one_object_in_several_residuals_warns_once(wrap):
-    work, solver = np.zeros(2), Tape(None)
-
-    def reused(x):
-        work[:], solver.slope = x, np.cos(x)
-        return wrap(work, solver)
-
-    with concurrent.futures.ThreadPoolExecutor(1) as pool, EagerPool(1) as eager_pool:
-        for options in ({}, {"executor": pool}, {"executor": eager_pool}):
-            (message,) = warnings_of(reused, **options)
-            assert "residual of several calls" in message
-            assert "Make a new object in each call" in message
-
-
-@pytest.mark.cpu_only
-def test_what_may_be_shared_brings_no_warning():
-    matrix, factorise = np.eye(2), jaxcb.memoize(lambda: (np.eye(2), Tape(1)))
-    for constant in (None, 2.5, ("a", 1), np.cos, Settings(0.1)):
-        assert not warnings_of(lambda x, constant=constant: constant)
-    assert not warnings_of(lambda x: (matrix, np.cos(x)))
-    assert not warnings_of(lambda x: factorise())
-    assert not warnings_of(lambda x: factorise()[1])
+@eager_and_jit
+@pytest.mark.parametrize("route", ["a transposed JVP", "two operators"])
+def test_a_later_gradient_sees_state_that_has_changed(route, mode):
+    state, x = {}, random(3)
+    f = buffer_callback(lambda a, b: state["k"] * a * b, arrays="numpy")
+    if route == "two operators":
+        for wrt, other in (("a", 1), ("b", 0)):
+            f.def_value_and_jacobian(
+                lambda a, b, i=other: (state["k"] * a * b, np.diag(state["k"] * (a, b)[i])),
+                wrt=wrt,
+                operator=True,
+            )
+    else:
+        f.def_fwd(lambda a, b: (state["k"] * a * b, state["k"]))
+        f.def_jvp(lambda p, t: state["k"] * (p.a * t.b + t.a * p.b))
+        f.def_vjp(lambda p, c, residual: (residual * p.b * c, residual * p.a * c))
+    gradient = mode(lambda x: jax.linear_transpose(jax.linearize(f, x, x)[1], x, x)(x))
+    for state["k"] in (2.0, 5.0):
+        assert_close(run(gradient, x), (state["k"] * x * x,) * 2)

@@ -283,5 +283,11 @@ class TestCheck:
     def test_finds_a_solver_that_is_reused(self):
         f, shared = Sine().f, Tape(None)
         f.def_fwd(lambda x: (vars(shared).update(slope=np.cos(x)), (np.sin(x), shared))[1])
+        assert "a part that later calls reuse" in str(jaxcb.check(f, random((3,))))
+
+    def test_finds_state_that_the_residual_only_names(self):
+        f, slopes = buffer_callback(lambda x: np.sin(x)), {}
+        f.def_fwd(lambda x: (slopes.update(last=np.cos(x)), (np.sin(x), "last"))[1])
+        f.def_vjp(lambda primals, cotangent, residual: slopes[residual] * cotangent)
         with pytest.raises(AssertionError, match="a residual that a later call changes"):
             jaxcb.check(f, random((3,)))

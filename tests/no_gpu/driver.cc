@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <utility>
 
@@ -23,6 +24,7 @@ XLA_FFI_Error* (*cuda_entry)(XLA_FFI_CallFrame*);
 /// XLA's, during a call.
 thread_local void* current_stream;
 thread_local int current_device;
+std::atomic<int> allocations;
 std::atomic<int> launches;
 std::atomic<int> strays;
 std::atomic<int> synchronizations;
@@ -45,6 +47,7 @@ XLA_FFI_Error* get_stream(XLA_FFI_Stream_Get_Args* args) {
 extern "C" {
 
 void set_cuda_entry(XLA_FFI_Error* (*entry)(XLA_FFI_CallFrame*)) { cuda_entry = entry; }
+int count_allocations() { return allocations; }
 int count_launches() { return launches; }
 int take_stray_count() { return strays.exchange(0); }
 int count_waits_for_default_stream() { return waits_for_default_stream; }
@@ -135,6 +138,18 @@ int cuStreamWaitEvent(void* stream, void*, unsigned) {
 int cuMemcpyAsync(void* to, const void* from, size_t bytes, void* stream) {
   std::memcpy(to, from, bytes);
   return check_blocking(stream);
+}
+
+int cuMemAllocAsync(void** block, size_t bytes, void* stream) {
+  *block = std::malloc(bytes);
+  ++allocations;
+  return check_stream(stream);
+}
+
+int cuMemFreeAsync(void* block, void* stream) {
+  std::free(block);
+  --allocations;
+  return check_stream(stream);
 }
 
 int cuStreamSynchronize(void* stream) {

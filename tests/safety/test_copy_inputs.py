@@ -161,7 +161,8 @@ def test_pure_callback_copies_small_inputs(caplog):
 
 
 @pytest.mark.cpu_only
-def test_pure_callback_lends_large_inputs():
+def test_pure_callback_copies_large_inputs_too():
     kept, x = [], jnp.ones(2**18)
-    with raises_in_call(CallbackError, "1 MiB or more is only lent"):
-        run(jaxcb.pure_callback, lambda x: (kept.append(x), x)[1], x, x)
+    for _ in range(2):
+        run(jaxcb.pure_callback, lambda x: (kept.append(x), x.fill(3), x)[-1], x, x)
+    assert (x.max(), kept[1].min()) == (1, 3)

@@ -1,6 +1,10 @@
-"""Functions that run JAX code. Each test has a process of its own, since a failure is a hang."""
+"""Functions that run JAX code. A test whose failure is a hang has a process of its own."""
 
+import jax
+import jax.numpy as jnp
 import pytest
+
+import jaxcb
 
 from support import run_script
 
@@ -62,17 +66,48 @@ def test_calling_itself_is_an_error_and_no_hang(call):
     assert "thread_safe=True" in output
 
 
-def test_without_the_option_there_is_one_warning():
-    output = run_script("""
-        import warnings
-        def traces(x):
-            jax.make_jaxpr(lambda y: jnp.sin(y))(x)
-            return x
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            jax.vmap(jaxcb.buffer_callback(traces, arrays="numpy"))(jnp.ones(3)).block_until_ready()
-        print(*[warning.message for warning in caught], sep="\\n")
-    """)
-    (message,) = output.splitlines()
-    assert message.startswith("traces runs JAX code")
-    assert "calls_jax=True" in message
+def test_without_the_option_on_every_device():
+    run_script(
+        """
+        import concurrent.futures, warnings
+        warnings.simplefilter("error")
+        jax.config.update("jax_num_cpu_devices", 4)
+        total = jax.jit(lambda a: (a @ a).sum())
+        ones, key = np.ones((300, 300), np.float32), jax.random.key(0)
+        outside, committed = jnp.asarray(ones), jax.device_put(ones, jax.devices("cpu")[1])
+        noise = jax.random.uniform(key, (300, 300)).sum()
+        all_inside = threading.Barrier(4)
+
+        pool = concurrent.futures.ThreadPoolExecutor(4)
+        for options in ({}, {"calls_jax": True}, {"executor": pool}):
+            for inner, expected in [
+                (lambda x: total(ones * x), 300**3),
+                (lambda x: total(outside * x), 300**3),
+                (lambda x: total(committed * x), 300**3),
+                (lambda x: jax.grad(lambda x: total(outside * x))(x), 2 * 300**3),
+                (lambda x: jax.random.uniform(key, (300, 300)).sum(), noise),
+            ]:
+                f = jaxcb.buffer_callback(
+                    lambda x: (all_inside.wait(), inner(x))[1], thread_safe=True, **options
+                )
+                np.testing.assert_allclose(jax.pmap(f)(jnp.ones(4)), expected, rtol=1e-3)
+        """,
+        JAX_PLATFORMS="cpu",
+        PJRT_NPROC="2",
+    )
+
+
+@pytest.mark.cpu_only
+def test_on_one_device_the_code_stays_on_the_main_backend():
+    weights, devices = jnp.arange(4096.0), []
+
+    @jax.jit
+    @jaxcb.buffer_callback
+    def weigh(x):
+        product = jnp.asarray(x) * weights
+        devices.append(product.device)
+        return product
+
+    for _ in range(3):
+        assert (weigh(jnp.ones(4096)) == weights).all()
+    assert set(devices) == {weights.device}

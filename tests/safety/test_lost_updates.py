@@ -97,21 +97,18 @@ def test_an_added_item_brings_a_warning():
 
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("view", [lambda a: a[::-1], lambda a: a.T, lambda a: a[:, ::-1]])
-def test_a_rearranging_view_brings_one_warning_and_keeps_the_result(view, order):
+def test_a_rearranging_view_is_an_error(view, order):
     def negate(x, out):
         return view(xp().negative(x, out=out))
 
     f, x = buffer_callback(negate, order=order), random((4, 3, 3))
-    result, (message,) = warnings_of(jax.vmap(f), x)
-    assert_close(result, -x)
-    assert "negate returned a view that rearranges out" in message
-    assert "return None" in message
-    assert f"warning: {message}" in str(jaxcb.check(f, x[0]))
+    with raises_in_call(jaxcb.CallbackError, "negate returned a view that rearranges out.*None"):
+        run(jax.vmap(f), x)
 
 
 @pytest.mark.parametrize("order", "CF")
 def test_other_views_are_fine(order):
-    for view in [lambda a: a[...], lambda a: a[1:], lambda a: a.ravel(order), lambda a: a[None]]:
+    for view in [lambda a: a[...], lambda a: a[1:], lambda a: a.ravel(order), lambda a: a.T]:
         f = buffer_callback(lambda x, out, view=view: view(xp().negative(x, out=out)), order=order)
         assert warnings_of(f, random((2, 3)))[1] == []
 
@@ -122,9 +119,8 @@ def test_buffers_returned_in_another_order():
         old += 10 * new
         return new, old
 
-    result, (message,) = warnings_of(leapfrog, 1.0, 2.0)
-    assert_close(result, (jnp.float32(21), jnp.float32(2)))
-    assert "as (new, old)" in message
+    with raises_in_call(jaxcb.CallbackError, r"as \(new, old\).*return None"):
+        run(leapfrog, 1.0, 2.0)
 
 
 Pair = collections.namedtuple("Pair", "first second")

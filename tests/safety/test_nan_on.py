@@ -178,3 +178,45 @@ def test_masking_leaves_second_derivatives_and_transposes_right():
     pullback = jax.vjp(lambda rate: f(rate, 4.0), 2.0)[1]
     assert jax.linear_transpose(pullback, 1.0)((1.0,)) == (8,)
     assert jax.jacfwd(pullback)(0.0) == (8,)
+
+
+def cubic(rate, x):
+    root(x)
+    return rate**3 * x
+
+
+def declare_finite_rule(f, rule):
+    """These give a number, or a NaN that is no exception, where the function has failed."""
+    if rule == "modes":
+        f.def_jvp(lambda p, t: 3 * p.rate**2 * p.x * t.rate, wrt="rate")
+        f.def_vjp(lambda p, c: (3 * p.rate**2 * p.x * c, None), wrt="rate")
+        f.def_finite_difference(wrt="rate", scale=1)
+    elif rule == "finite":
+        f.def_jax_jvp(lambda p, t: 3 * p.rate**2 * p.x * t.rate, wrt="rate")
+    else:
+        f.def_jax_jvp(lambda p, t: 3 * p.rate**2 * jnp.sqrt(p.x) ** 2 * t.rate, wrt="rate")
+
+
+@pytest.mark.parametrize("rule", ["modes", "finite", "nan"])
+def test_a_failed_member_in_every_order(rule):
+    f, x = buffer_callback(cubic, nan_on=ArithmeticError), jnp.array([4.0, -1, 1])
+    declare_finite_rule(f, rule)
+
+    def derivatives(mask):
+        def loss(rate):
+            return jnp.sum(jnp.where(mask, 0, jax.vmap(f, (None, 0))(rate, x)))
+
+        modes = (jax.jacfwd, jax.grad)
+        first = [mode(loss) for mode in modes]
+        return jnp.stack([g(2.0) for g in (*first, *(mode(g) for mode in modes for g in first))])
+
+    derivatives = jax.jit(derivatives)
+    np.testing.assert_allclose(derivatives(x < 0), [60] * 6, 1e-2)
+    assert np.isnan(derivatives(x > 9)).all()
+
+
+def test_the_curvature_of_a_failed_linear_function_is_nan():
+    f = buffer_callback(lambda rate, x: rate * root(x), nan_on=ArithmeticError)
+    f.def_transpose(lambda cotangent, x: cotangent * x, wrt="rate")
+    curvature = jax.vmap(jax.grad(jax.grad(f)), (None, 0))(2.0, jnp.array([1.0, -1]))
+    np.testing.assert_array_equal(curvature, [0, NAN])

@@ -68,14 +68,6 @@ def test_no_false_alarm_even_if_the_result_is_the_mark(dtype, size):
     assert np.asarray(unlucky(jnp.ones(size, dtype))).tobytes() == memory[0].tobytes()
 
 
-@pytest.mark.cpu_only
-def test_writing_only_a_part_is_allowed_outside_debug():
-    def one_element(x, out):
-        out[5] = 7
-
-    assert buffer_callback(one_element)(jnp.ones(100))[5] == 7
-
-
 @pytest.mark.parametrize(
     "function", [lambda x, out: x + 1, lambda x, out: x, lambda x, out: (out.fill(0), 1)[1]]
 )
@@ -127,14 +119,14 @@ def test_debug_catches_code_that_ignores_the_flag_and_repairs_the_input():
 
 
 def test_debug_applies_to_compiled_code_and_only_in_the_block():
-    def partly(x, out):
-        out[:2] = x[:2]
-
-    f, x = jax.jit(buffer_callback(partly)), random(3)
+    f = jax.jit(
+        buffer_callback(lambda x: (ctypes.memset(x.ctypes.data, 0, 4), x)[1], arrays="numpy")
+    )
+    x = jnp.ones(3)
     run(f, x)
-    with jaxcb.debug(), raises_in_call(CallbackError, "only part of out: element 2"):
+    with jaxcb.debug(), raises_in_call(CallbackError, "changed its read-only input x"):
         run(f, x)
-    assert f(x)[1] == x[1]
+    assert f(x).tolist() == [0, 1, 1]
 
 
 def test_debug_leaves_right_results_alone():
@@ -149,13 +141,13 @@ def test_debug_leaves_right_results_alone():
 
 def test_the_environment_variable():
     code = """
-        f = jaxcb.buffer_callback(lambda x, out: out[:1].fill(0))
+        f = jaxcb.buffer_callback(lambda x: np.asarray(jnp.sin(x)))
         try:
             f(jnp.ones(9)).block_until_ready()
         except jax.errors.JaxRuntimeError as error:
             print(error)
     """
-    assert "only part of out" in run_script(code, JAXCB_DEBUG="1")
+    assert "called JAX" in run_script(code, JAXCB_DEBUG="1")
 
 
 @pytest.mark.cpu_only
@@ -181,21 +173,3 @@ def test_changing_an_array_object_affects_no_later_call(tamper):
     x = random((4, 2, 3))
     for _ in range(2):
         assert_close(jax.vmap(f)(x), -x)
-
-
-@pytest.mark.cpu_only
-def test_a_sparse_write_neither_ends_the_check_nor_doubles_every_call():
-    calls = []
-
-    @jax.jit
-    @buffer_callback
-    def mark(x, out):
-        calls.append(1)
-        if x[0] > 0:
-            out[int(x[0])] = 1
-
-    for place in (3, 7, 11):
-        assert mark(jnp.full(100, place, "f4"))[place] == 1
-    assert len(calls) == 4
-    with raises_in_call(CallbackError, "never wrote to out"):
-        run(mark, -jnp.ones(100, "f4"))

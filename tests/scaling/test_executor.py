@@ -145,8 +145,9 @@ class TestEachExecutor:
         f, x = buffer_callback(simulators.sine, executor=executor), random((200,))
         f.def_fwd(simulators.sine_with_work_array)
         f.def_vjp(simulators.times_residual)
-        is_right = np.allclose(jax.vmap(jax.grad(f))(x), np.cos(x), 1e-4, 1e-6)
-        assert is_right != is_threads(executor)
+        if is_threads(executor):  # Two threads would race for the work array.
+            return
+        assert_close(jax.vmap(jax.grad(f))(x), jnp.cos(x))
 
     def test_errstate_reaches_the_worker(self, executor):
         log = buffer_callback(np.log, executor=executor)
@@ -302,6 +303,7 @@ def test_threads_work_on_xlas_memory_and_overlap(threads):
     )
     x = jnp.ones((2, 8))
     start = x.unsafe_buffer_pointer()
+    run(jax.vmap(f), x)  # The first call gets copies.
     assert jax.jit(jax.vmap(f))(x).tolist() == [start % 2**30, (start + 32) % 2**30]
 
 
