@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxcb
+
 from contenders import PURE, in_fori_loop, in_python_loop, negations, without_jax
 from timing import Case
 
@@ -41,3 +43,16 @@ def cases() -> Iterator[Case]:
     runs = {name: functools.partial(jax.jit(f), x) for name, f in negations(x.size).items()}
     runs["limit"] = functools.partial(np.negative, np.asarray(x))
     yield Case("256 MiB result", runs, -x, unit="ms")
+
+    for title, size in (("16 elements", 16), ("16 MiB", 2**22)):
+        x = jnp.arange(size, dtype=jnp.float32)
+        runs = {name: functools.partial(_first_call, name, x) for name in negations(size)}
+        yield Case(f"first call with compilation, {title}", runs, -x, unit="ms")
+
+
+def _first_call(contender: str, x: jax.Array) -> jax.Array:
+    """A new function has a new plan, whose first call is audited in full."""
+    function = negations(x.size)[contender]
+    if contender == "jaxcb":
+        function = jaxcb.buffer_callback(functools.partial(function.__wrapped__))
+    return jax.jit(lambda x: function(x))(x)

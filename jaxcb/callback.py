@@ -59,11 +59,9 @@ class BufferCallback(Transformable, Generic[Wrapped]):
             check_nested(
                 self.__name__, f"{self.__name__}.__wrapped__", self._declaration.callee.locks
             )
-        if _compat.is_eager():
-            if (adapt := self._declaration.adapt) is not None:
-                args, kwargs = adapt(self._declaration, args, kwargs)
-            return self._eager.run(self, args, kwargs)
-        return trace_call(self._declaration, self._rules, args, kwargs)
+        if not _compat.is_eager():
+            return trace_call(self._declaration, self._rules, args, kwargs)
+        return self._eager.run(self, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         if instance is None or not inspect.isfunction(self.__wrapped__):

@@ -47,8 +47,13 @@ def _optional(path: str) -> Any:
     return None
 
 
+_TRACES, _DISABLE_JIT = map(_optional, ("jax._src.core.trace_ctx", "jax._src.config.disable_jit"))
+
+
 def is_eager() -> bool:
     """Whether no transformation is active, and `jit` would compile and run a function."""
+    if _TRACES is not None and _DISABLE_JIT is not None:  # The public way is three times slower.
+        return type(_TRACES.trace) is _EAGER_TRACE and not _DISABLE_JIT.value
     return type(find_top_trace(())) is _EAGER_TRACE and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
 

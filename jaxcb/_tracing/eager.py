@@ -10,7 +10,9 @@ from typing import Any, TypeAlias
 import jax
 
 from jaxcb._base.cache import Cache
+from jaxcb._core import finished_frames
 from jaxcb._model import nodes
+from jaxcb._model.functions import PythonFunction
 from jaxcb._model.nodes import Static
 from jaxcb._primitive.programs import Program, compile_program, keep_while_queued
 from jaxcb._tracing import arguments
@@ -26,15 +28,25 @@ class EagerCalls:
 
     def __init__(self, declaration: Declaration) -> None:
         self._declaration = declaration.weakened()
-        self._programs = Cache()
+        self._adapt, self._programs = declaration.adapt, Cache()
         self._program = None if declaration.static else _program(self._declaration, ())
+        #: The others may also check the range of a Python integer, in a call of its own.
+        self._has_one_call = isinstance(declaration.callee.function, PythonFunction) and not (
+            declaration.ufunc or declaration.cupy
+        )
         self._static_places: dict[Hashable, list[int | str]] = {}
 
     def run(self, owner: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """`owner` keeps the function alive."""
+        if self._adapt is not None:
+            args, kwargs = self._adapt(self._declaration, args, kwargs)
         try:
             if self._program is not None:
+                before = finished_frames()
                 outputs = self._program(*args, **kwargs)
+                # A call that has run on this thread is not queued, which is dearer to ask of JAX.
+                if self._has_one_call and finished_frames() > before and type(outputs) is not tuple:
+                    return outputs
             else:
                 outputs = self._run_with_statics(args, kwargs)
         except (TypeError, OverflowError):

@@ -61,19 +61,23 @@ void Spare::release() noexcept {
   capacity_ = 0;
 }
 
-void Audit::begin(const Element& element, bool debug) {
+void Audit::begin(const Element& element, bool debug, bool has_new_ports) {
   frame_ = &element.frame();
-  const Plan& plan = frame_->plan;
   device_ = frame_->on_device ? &frame_->memory : nullptr;
-  debug_ = debug;
-  is_first_frame_ = !plan.record.has_passed.load(kRelaxed);
-  has_passed_one_ = has_large_buffer_ = false;
+  is_first_frame_ = !frame_->plan.record.has_passed.load(kRelaxed);
+  has_passed_one_ = false;
+  if (std::exchange(debug_, debug) != debug || has_new_ports) list_buffers(element);
+}
+
+void Audit::list_buffers(const Element& element) {
+  const Plan& plan = frame_->plan;
+  has_large_buffer_ = false;
   results_.clear();
   inputs_.size = 0;
   for (size_t port = 0; port < element.bytes.size(); ++port) {
     const PlannedPort& planned = plan.ports[port];
     size_t bytes = element.bytes[port];
-    bool is_input = planned.guard != Guard::kNone || (debug && planned.role == Role::kInput);
+    bool is_input = planned.guard != Guard::kNone || (debug_ && planned.role == Role::kInput);
     if (bytes == 0 || !(is_input || planned.role == Role::kFresh)) continue;
     has_large_buffer_ |= bytes > kSmallBuffer;
     if (!is_input) {

@@ -32,7 +32,7 @@ class Spare {
 /// One thread's checks. It is reused from frame to frame, so that a small call allocates nothing.
 class Audit {
  public:
-  void begin(const Element& element, bool debug);
+  void begin(const Element& element, bool debug, bool has_new_ports);
   /// Calls the function, and throws a `Misuse` for what it has done wrong.
   void call(Caller& caller, Element& element);
   /// Frees the copies, which the arrays of a failed call point at until it has been reported.
@@ -63,6 +63,7 @@ class Audit {
     size_t size = 0;
   };
 
+  void list_buffers(const Element& element);
   void choose_depths(const Element& element);
   Depth depth_for(size_t bytes, bool is_required, int64_t& budget) const;
   void run(Caller& caller, Element& element);

@@ -10,8 +10,6 @@ std::atomic<int> debug_depth{0};
 
 namespace {
 
-thread_local ThreadState thread_state;
-
 class Locks {
  public:
   explicit Locks(const Frame& frame) : frame_(frame) {
@@ -41,7 +39,7 @@ void prepare_results(const Frame& frame) {
       continue;
     }
     size_t bytes = frame.bytes(port);
-    frame.memory.prepare(data, bytes);
+    if (bytes >= Memory::kLargeBuffer) frame.memory.prepare(data, bytes);
     if (result.role == Role::kZeroed) frame.memory.zero(data, bytes);
   }
 }
@@ -56,7 +54,7 @@ Outcome report_interrupt(const Frame& frame) {
 
 /// A function has run a JAX computation on its own thread, and that has a callback.
 Outcome execute_nested(const Frame& frame) {
-  const Plan& outer = thread_state.frame->plan;
+  const Plan& outer = this_thread().frame->plan;
   if (!outer.may_nest) {
     return "jaxcb: a callback ran a JAX computation that contains a callback. Declare the outer "
            "one with calls_jax=True, or call the inner one's __wrapped__ function.";
@@ -67,19 +65,23 @@ Outcome execute_nested(const Frame& frame) {
              "Declare it with thread_safe=True.";
     }
   }
-  ThreadState suspended = std::exchange(thread_state, ThreadState());
+  ThreadState inner;
+  ThreadState* suspended = std::exchange(known_thread_state, &inner);
   Outcome outcome = execute(frame);
-  thread_state = std::move(suspended);
+  known_thread_state = suspended;
   return outcome;
 }
 
 }  // namespace
 
-ThreadState& this_thread() noexcept { return thread_state; }
+ThreadState& make_thread_state() noexcept {
+  thread_local ThreadState state;
+  return *(known_thread_state = &state);
+}
 
 Outcome execute(const Frame& frame) noexcept {
   try {
-    ThreadState& thread = thread_state;
+    ThreadState& thread = this_thread();
     if (thread.frame) return execute_nested(frame);
     if (frame.num_elements() == 0) return std::nullopt;
     thread.interrupts.follow(frame.run);
@@ -87,6 +89,7 @@ Outcome execute(const Frame& frame) noexcept {
     prepare_results(frame);
     Locks locks(frame);
     Outcome outcome = frame.plan.route->run(frame);
+    ++thread.finished_frames;
     // With no number for the run, the next frame could not tell that it belongs to it.
     if (!outcome && !frame.run && thread.interrupts.is_interrupted())
       return report_interrupt(frame);

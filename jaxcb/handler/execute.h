@@ -18,16 +18,28 @@ class PythonCall;
 
 /// What a thread is running.
 struct ThreadState {
-  ThreadState() { element.mark = std::random_device()(); }
+  ThreadState() {
+    static std::atomic<uint64_t> seed{std::random_device()()};
+    element.mark = next_mark(seed.fetch_add(1));
+  }
 
   const Frame* frame = nullptr;
   Element element;
   PythonCall* python_call = nullptr;
+  int64_t finished_frames = 0;
   Audit audit;
   Interrupts interrupts;
 };
 
-ThreadState& this_thread() noexcept;
+/// A pointer to it is cheaper to find than the state itself, which has a constructor to check for.
+inline thread_local ThreadState* known_thread_state = nullptr;
+
+ThreadState& make_thread_state() noexcept;
+
+inline ThreadState& this_thread() noexcept {
+  ThreadState* state = known_thread_state;
+  return state ? *state : make_thread_state();
+}
 
 /// How many `debug()` blocks are open. Not per thread, since XLA picks the thread.
 extern std::atomic<int> debug_depth;

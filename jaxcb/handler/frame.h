@@ -26,7 +26,8 @@ class Memory {
   virtual void synchronize() const = 0;
   virtual void* allocate(size_t bytes) const = 0;
   virtual void release(void* block) const noexcept = 0;
-  /// Announces that a result is about to be written for the first time.
+  static constexpr size_t kLargeBuffer = size_t{4} << 20;
+  /// Announces that a large buffer is about to be written for the first time.
   virtual void prepare(void* data, size_t bytes) const = 0;
 
  protected:
@@ -120,14 +121,18 @@ struct Layout {
 /// A cursor over the batch elements of a frame. One per thread, reused to avoid allocation.
 class Element {
  public:
-  void attach(const Frame& frame) {
+  /// Returns false if the ports and their sizes are those of the last frame, as in a loop.
+  bool attach(const Frame& frame) {
     frame_ = &frame;
+    if (frame.plan.serial == plan_serial_ && frame.plan.batch_rank == 0) return false;
+    plan_serial_ = frame.plan.serial;
     index.assign(frame.plan.loop_rank, 0);
     batch_shape_.resize(index.size());
     for (size_t axis = 0; axis < index.size(); ++axis) batch_shape_[axis] = frame.batch_size(axis);
     data.resize(frame.plan.ports.size());
     bytes.resize(data.size());
     for (size_t port = 0; port < data.size(); ++port) bytes[port] = frame.bytes(port, index.size());
+    return true;
   }
 
   void seek(int64_t position) {
@@ -156,6 +161,7 @@ class Element {
 
  private:
   const Frame* frame_ = nullptr;
+  uint64_t plan_serial_ = 0;
   std::vector<int64_t> batch_shape_;
 };
 

@@ -31,6 +31,22 @@ struct NativeArgument {
   intptr_t value;  ///< The constant, or the index of the (first) port.
 };
 
+/// A function's arguments, sorted into the registers that they travel in.
+struct Registers {
+  /// An integer register whose value is known only during the call.
+  struct Blank {
+    NativeArgument argument;
+    size_t position;
+  };
+
+  Registers() = default;
+  explicit Registers(const std::vector<NativeArgument>& arguments);
+
+  std::vector<intptr_t> integers;  ///< Padded to a multiple of `kArityStep`.
+  std::array<double, kMaxFloatArguments> floats{};
+  std::vector<Blank> blanks;
+};
+
 struct NativeRoute final : Route {
   /// What the function's return value means.
   enum class Status : uint8_t { kNothing, kZeroIsSuccess, kNumba };
@@ -38,10 +54,10 @@ struct NativeRoute final : Route {
   using ForBatch = Function<std::vector<NativeArgument>(std::vector<int64_t>)>;
 
   Outcome run(const Frame& frame) override;
-  const std::vector<NativeArgument>& arguments_for(const Frame& frame);
+  const Registers& arguments_for(const Frame& frame);
 
   uintptr_t address;
-  std::vector<NativeArgument> arguments;
+  Registers arguments;
   /// Set if the partitioner may cut the batch, and the arguments depend on its shape.
   std::optional<ForBatch> for_batch;
   Status status;
@@ -51,7 +67,7 @@ struct NativeRoute final : Route {
   std::atomic<bool> is_outdated{false};
 
   std::mutex mutex;  ///< Guards the next member. It is taken before the GIL.
-  std::map<std::vector<int64_t>, std::vector<NativeArgument>> arguments_by_batch;
+  std::map<std::vector<int64_t>, Registers> arguments_by_batch;
 };
 
 template <size_t>
@@ -84,7 +100,22 @@ constexpr auto kCallers = make_callers(std::make_index_sequence<kMaxArguments / 
 
 constexpr int kNumbaReturnedNone = -2;
 
-const std::vector<NativeArgument>& NativeRoute::arguments_for(const Frame& frame) {
+Registers::Registers(const std::vector<NativeArgument>& arguments) {
+  size_t num_floats = 0;
+  for (const NativeArgument& argument : arguments) {
+    if (argument.kind == NativeArgument::Kind::kFloat) {
+      std::memcpy(&floats.at(num_floats++), &argument.value, sizeof(double));
+      continue;
+    }
+    if (argument.kind != NativeArgument::Kind::kConstant) {
+      blanks.push_back({argument, integers.size()});
+    }
+    integers.push_back(argument.value);
+  }
+  while (integers.size() % kArityStep) integers.push_back(0);
+}
+
+const Registers& NativeRoute::arguments_for(const Frame& frame) {
   if (!for_batch) return arguments;
   std::vector<int64_t> batch_shape = frame.batch_shape();
   std::lock_guard guard(mutex);
@@ -94,92 +125,61 @@ const std::vector<NativeArgument>& NativeRoute::arguments_for(const Frame& frame
   Interpreter interpreter;
   if (!interpreter) throw std::runtime_error(Interpreter::kClosedMessage);
   auto found = nb::cast<std::vector<NativeArgument>>((*for_batch)(batch_shape));
-  return arguments_by_batch[batch_shape] = std::move(found);
+  return arguments_by_batch[batch_shape] = Registers(found);
 }
 
 class NativeCall final : public Caller {
  public:
-  NativeCall(const Frame& frame, NativeRoute& route);
+  NativeCall(const Frame& frame, NativeRoute& route)
+      : route_(route), registers_(route.arguments_for(frame)) {
+    std::copy(registers_.integers.begin(), registers_.integers.end(), integers_.begin());
+    // A kernel in object mode leaves its exception in the thread's state.
+    if (route.status == NativeRoute::Status::kNumba && !Interpreter::lasting_thread_state()) {
+      throw std::runtime_error(Interpreter::kClosedMessage);
+    }
+  }
 
   void call(const Element& element) override;
 
  private:
-  /// An argument that differs from element to element.
-  struct Pointer {
-    uint8_t position;
-    bool is_copy;
-    uint32_t port;
-  };
-
-  intptr_t address_for(const Frame& frame, const NativeArgument& argument, size_t position);
-  void* copy_of(const Element& element, const Pointer& pointer);
+  const void* address_for(const Element& element, const NativeArgument& argument);
+  void* copy_of(const Element& element, size_t port);
   void fail(int status) const;
 
   const NativeRoute& route_;
+  const Registers& registers_;
   std::array<intptr_t, kMaxArguments> integers_;
-  std::array<double, kMaxFloatArguments> floats_{};
-  std::array<Pointer, kMaxArguments> pointers_;
-  size_t num_integers_ = 0;
-  size_t num_pointers_ = 0;
   intptr_t scratch_ = 0;
   uintptr_t exception_ = 0;
   std::vector<std::vector<std::max_align_t>> copies_;  ///< By port.
 };
 
-NativeCall::NativeCall(const Frame& frame, NativeRoute& route) : route_(route) {
-  size_t count = 0, num_floats = 0;
-  for (const NativeArgument& argument : route.arguments_for(frame)) {
-    if (argument.kind == NativeArgument::Kind::kConstant) {
-      integers_[count++] = argument.value;
-    } else if (argument.kind == NativeArgument::Kind::kFloat) {
-      std::memcpy(&floats_[num_floats++], &argument.value, sizeof(double));
-    } else {
-      integers_[count] = address_for(frame, argument, count);
-      ++count;
-    }
-  }
-  while (count % kArityStep) integers_[count++] = 0;
-  num_integers_ = count;
-}
-
-intptr_t NativeCall::address_for(const Frame& frame, const NativeArgument& argument,
-                                 size_t position) {
-  if (argument.kind == NativeArgument::Kind::kPort ||
-      argument.kind == NativeArgument::Kind::kCopy) {
-    pointers_[num_pointers_++] = {static_cast<uint8_t>(position),
-                                  argument.kind == NativeArgument::Kind::kCopy,
-                                  static_cast<uint32_t>(argument.value)};
-    return 0;
-  }
-  if (argument.kind == NativeArgument::Kind::kScratch) return reinterpret_cast<intptr_t>(&scratch_);
-  if (argument.kind == NativeArgument::Kind::kStream)
-    return reinterpret_cast<intptr_t>(frame.stream);
-  if (argument.kind == NativeArgument::Kind::kPortList) {
-    return reinterpret_cast<intptr_t>(this_thread().element.data.data() + argument.value);
-  }
-  // A kernel in object mode leaves its exception in the thread's state.
-  if (!Interpreter::lasting_thread_state()) throw std::runtime_error(Interpreter::kClosedMessage);
-  return reinterpret_cast<intptr_t>(&exception_);
+const void* NativeCall::address_for(const Element& element, const NativeArgument& argument) {
+  using Kind = NativeArgument::Kind;
+  auto port = static_cast<size_t>(argument.value);
+  if (argument.kind == Kind::kPort) return element.data[port];
+  if (argument.kind == Kind::kException) return &exception_;
+  if (argument.kind == Kind::kScratch) return &scratch_;
+  if (argument.kind == Kind::kPortList) return element.data.data() + port;
+  return argument.kind == Kind::kStream ? element.frame().stream : copy_of(element, port);
 }
 
 void NativeCall::call(const Element& element) {
-  for (size_t index = 0; index < num_pointers_; ++index) {
-    const Pointer& pointer = pointers_[index];
-    void* data = pointer.is_copy ? copy_of(element, pointer) : element.data[pointer.port];
-    integers_[pointer.position] = reinterpret_cast<intptr_t>(data);
+  for (const auto& [argument, position] : registers_.blanks) {
+    integers_[position] = reinterpret_cast<intptr_t>(address_for(element, argument));
   }
-  int status =
-      kCallers[num_integers_ / kArityStep](route_.address, floats_.data(), integers_.data());
+  int status = kCallers[registers_.integers.size() / kArityStep](
+      route_.address, registers_.floats.data(), integers_.data());
   if (status == 0 || route_.status == NativeRoute::Status::kNothing) return;
   if (route_.status != NativeRoute::Status::kNumba || status != kNumbaReturnedNone) fail(status);
 }
 
-void* NativeCall::copy_of(const Element& element, const Pointer& pointer) {
-  size_t bytes = element.bytes[pointer.port];
+void* NativeCall::copy_of(const Element& element, size_t port) {
+  size_t bytes = element.bytes[port];
   copies_.resize(element.data.size());
-  auto& copy = copies_[pointer.port];
+  auto& copy = copies_[port];
   copy.resize(bytes / sizeof(copy[0]) + 1);
-  element.frame().memory.copy(copy.data(), element.data[pointer.port], bytes);
+  element.frame().memory.copy(copy.data(), element.data[port], bytes);
   return copy.data();
 }
 
@@ -237,7 +237,7 @@ void bind_native_route(nb::module_& module) {
              NativeRoute::Failure failure, std::shared_ptr<Route> fallback) {
             NativeRoute& route = *new (self) NativeRoute;
             route.address = address;
-            route.arguments = std::move(arguments);
+            route.arguments = Registers(arguments);
             route.for_batch = std::move(for_batch);
             route.status = status;
             route.failure = std::move(failure);

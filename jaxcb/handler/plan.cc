@@ -8,6 +8,7 @@ namespace {
 struct Registry {
   std::mutex mutex;
   std::unordered_map<uint64_t, Plan*> plans;
+  uint64_t serials = 0;
   std::atomic<uint64_t> removals{0};
 };
 
@@ -33,6 +34,7 @@ Plan::~Plan() {
 
 void Plan::publish(uint64_t preferred_key) {
   std::lock_guard guard(registry.mutex);
+  serial = ++registry.serials;
   key = preferred_key;
   while (!registry.plans.emplace(key, this).second) ++key;
 }

@@ -119,6 +119,7 @@ struct Plan {
   nb::object site;  ///< What `current_site` tells the function.
 
   uint64_t key = 0;
+  uint64_t serial = 0;  ///< Unlike its address and its key, this never goes to a later plan.
   AuditRecord record{std::vector<std::atomic<bool>>(ports.size())};
 };
 

@@ -34,8 +34,8 @@ Outcome on_threads(const Frame& frame, Work work) {
 class Elements {
  public:
   explicit Elements(const Frame& frame) {
-    thread.element.attach(frame);
-    thread.audit.begin(thread.element, debug);
+    bool has_new_ports = thread.element.attach(frame);
+    thread.audit.begin(thread.element, debug, has_new_ports);
     thread.frame = &frame;
   }
   ~Elements() {

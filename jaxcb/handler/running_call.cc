@@ -66,6 +66,9 @@ void bind_running_call(nb::module_& module) {
         return nb::borrow<Any>(running ? running->plan.site : nb::none());
       },
       "The site of the plan that this thread is running, or None.");
+  module.def(
+      "finished_frames", [] { return this_thread().finished_frames; },
+      "How many frames this thread has run.");
   module.def("current_stream", [] { return reinterpret_cast<uintptr_t>(frame().stream); });
   module.def("current_frame", &frame_number, "A number for this entry into the handler.");
   module.def("current_run", &run_and_device,

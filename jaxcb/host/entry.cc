@@ -34,17 +34,16 @@ class HostMemory final : public Memory {
 
   void* allocate(size_t bytes) const override {
     void* block = ::operator new(bytes);
-    prepare(block, bytes);
+    if (bytes >= kLargeBuffer) prepare(block, bytes);
     return block;
   }
 
   void release(void* block) const noexcept override { ::operator delete(block); }
 
-  // Writing a large new result is mostly page faults. NumPy asks for huge pages from this size
-  // on, and XLA does not.
+  // Writing a large new result is mostly page faults. NumPy asks for huge pages for one of this
+  // size, and XLA does not.
   void prepare([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) const override {
 #ifdef MADV_HUGEPAGE
-    if (bytes < (size_t{4} << 20)) return;
     auto page = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
     size_t skipped = -reinterpret_cast<uintptr_t>(data) % page;
     madvise(static_cast<char*>(data) + skipped, bytes - skipped, MADV_HUGEPAGE);
