@@ -67,7 +67,7 @@ void bind_plan(nb::module_& module) {
           "__init__",
           [](Plan* self, uint64_t preferred_key, std::vector<PlannedPort> ports,
              size_t num_operands, size_t batch_rank, size_t loop_rank, bool parallel, bool pure,
-             bool may_nest, std::optional<size_t> mask, std::vector<std::shared_ptr<Lock>> locks,
+             bool may_nest, std::vector<std::shared_ptr<Lock>> locks,
              std::shared_ptr<Route> route, Reporter reporter, nb::object site) {
             std::sort(locks.begin(), locks.end());
             locks.erase(std::unique(locks.begin(), locks.end()), locks.end());
@@ -78,7 +78,6 @@ void bind_plan(nb::module_& module) {
                             parallel,
                             pure,
                             may_nest,
-                            mask,
                             std::move(locks),
                             std::move(route),
                             std::move(reporter),
@@ -86,7 +85,7 @@ void bind_plan(nb::module_& module) {
             self->publish(preferred_key);
           },
           nb::kw_only(), "preferred_key"_a, "ports"_a, "num_operands"_a, "batch_rank"_a,
-          "loop_rank"_a, "parallel"_a, "pure"_a, "may_nest"_a, "mask"_a.none(), "locks"_a,
+          "loop_rank"_a, "parallel"_a, "pure"_a, "may_nest"_a, "locks"_a,
           "route"_a, "reporter"_a, "site"_a)
       .def_ro("key", &Plan::key)
       .def(
@@ -98,7 +97,9 @@ void bind_plan(nb::module_& module) {
           },
           nb::sig("def __reduce__(self) -> typing.NoReturn"))
       .def("__call__", &execute_on_arrays, nb::call_guard<nb::gil_scoped_release>(),
-           "Runs on the host address and shape of each port, and returns any error's text.");
+           "Runs on the host address and shape of each port, and returns any error's text.")
+      .def("run_nested", &execute_nested_on_arrays, nb::call_guard<nb::gil_scoped_release>(),
+           "arrays"_a, "on_device"_a, "The same, as a part of the call that this thread is in.");
 }
 
 }  // namespace

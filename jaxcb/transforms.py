@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import types
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
-from jaxcb._autodiff.differences.rule import FiniteDifferenceRule
 from jaxcb._autodiff.forward import ForwardRule
 from jaxcb._autodiff.jacobian_operator import OperatorRule
 from jaxcb._autodiff.jax_jvp import JaxJvpRule
@@ -15,6 +15,7 @@ from jaxcb._autodiff.linear import TransposeRule
 from jaxcb._autodiff.rule import CodeRule
 from jaxcb._autodiff.value_and_jacobian import ValueAndJacobianRule
 from jaxcb._base.portable import Portable
+from jaxcb._differences.rule import FiniteDifferenceRule
 from jaxcb._model.functions import PythonFunction
 from jaxcb._model.operation import Code
 from jaxcb._model.parameters import Selection
@@ -265,7 +266,7 @@ class Transformable(Portable):
         options = {"method": method, "bounds": bounds, "sparsity": sparsity}
         options |= {"wrt": wrt, "step": step, "scale": scale}
         self._rules.add(FiniteDifferenceRule.declare(self._declaration, **options))
-        self._changed_by("def_finite_difference", options)
+        self._changed_by("def_finite_difference", copy.deepcopy(options))
 
     def _define(
         self, kind: type[CodeRule], rule: Any, wrt: Selection | None, **options: Any

@@ -47,7 +47,8 @@ def differences(
         reach = reach_of(
             x, scheme, modulus=abs(x), scale=scale, lower=lower, upper=upper, resolution=resolution
         )
-        around = Neighbourhood(batch, scheme, np.arange(1), x, at(x[0])[None], reach, resolution)
+        value, inputs = at(x[0])[None], np.arange(x.size)[None]
+        around = Neighbourhood(batch, scheme, np.arange(1), x, value, reach, resolution, inputs)
         if tangent is None:
             outcome.slopes = products.jacobian(Lines(around, reach), outcome.findings)[0].T
         else:

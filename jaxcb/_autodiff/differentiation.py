@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from jaxcb._autodiff.differences.record import ValueRecord
-from jaxcb._autodiff.differences.saving import with_saved_differences
+from jaxcb._autodiff.approximation import by_approximation
 from jaxcb._autodiff.failed_members import Guard, Members
 from jaxcb._autodiff.jacobian import Jacobian
 from jaxcb._autodiff.linear import transpose_call
@@ -61,9 +60,12 @@ def _call_jvp(
 ) -> tuple[list[jax.Array], Values]:
     call = operation.call if isinstance(operation, ForwardPass) else operation
     groups = by_direct_rule(call, list(tangents))
-    if is_reverse:
-        groups = with_saved_differences(call, groups, primitive.batch_shape(operands, batch_rank))
     deferred = groups.pop(None, [])
+    for approximation, own in by_approximation(
+        call.origin, deferred * is_reverse, "reverse"
+    ).items():
+        if at_once := approximation.in_forward_pass(Point(call, operands, batch_rank), own):
+            groups[at_once], deferred = own, [index for index in deferred if index not in own]
     running = operation if isinstance(operation, ForwardPass) else None
     jacobian = (
         Jacobian.of(call, deferred, is_reverse=is_reverse, running=running) if deferred else None
@@ -74,7 +76,7 @@ def _call_jvp(
         running,
         jacobian and jacobian.forward_pass,
         *(rule.forward_pass(call) for rule, _ in direct),
-        *(own for own in (jacobian.records if jacobian else ()) if isinstance(own, ValueRecord)),
+        jacobian.record if jacobian and isinstance(jacobian.record, ForwardPass) else None,
     ]
     point = Point(call, operands, batch_rank, next(filter(None, forward_passes), None))
     members = Members.at(point) if call.callee.nan_on else None

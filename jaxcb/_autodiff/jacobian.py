@@ -14,16 +14,16 @@ from typing import Any
 
 import jax
 
-from jaxcb._autodiff.differences.exact_columns import with_exact_columns
-from jaxcb._autodiff.differences.record import Record
-from jaxcb._autodiff.differences.rule import (
-    FiniteDifferenceRule,
-    check_options,
-    records_for,
+from jaxcb._autodiff.approximation import (
+    Approximation,
+    Curvature,
+    by_approximation,
+    deferred_rules,
     second_derivative,
 )
 from jaxcb._autodiff.rule import (
     DeferredRule,
+    Derivative,
     ForwardPass,
     LinearAtPoint,
     Mode,
@@ -62,7 +62,7 @@ class SecondOrderRule(Rule):
 class Jacobian(LinearAtPoint):
     """The Jacobian of a call, or its transpose.
 
-    Its operands are the call's operands `saved`, `records`, the call's results if a rule wants
+    Its operands are the call's operands `saved`, any `record`, the call's results if a rule wants
     them, and the last result of `forward_pass` if there is one. After those come the tangents of
     `perturbed` or, when transposed, the cotangents of `live`.
     """
@@ -82,7 +82,7 @@ class Jacobian(LinearAtPoint):
     #: For each `vmap` since then, the outermost first: whether the forward pass lacks its axis.
     is_direction: tuple[bool, ...] = ()
     #: For the differences that it, or its own derivative, may take.
-    records: tuple[Record, ...] = ()
+    record: Derivative | None = None
 
     @classmethod
     def of(
@@ -98,7 +98,7 @@ class Jacobian(LinearAtPoint):
         `running` is a forward pass that the program has already.
         """
         origin = call.origin
-        rules = tuple(with_exact_columns(declared(origin, DeferredRule)))
+        rules = tuple(deferred_rules(origin))
         names = origin.names(perturbed)
         forward, reverse = (
             {chosen[name]: None for name in names if name in chosen}
@@ -113,8 +113,12 @@ class Jacobian(LinearAtPoint):
             forward_pass = running
         if wanted and forward_pass:
             forward_pass.require()
+        record = None
+        if approximations := declared(origin, Approximation):
+            is_needed = any(isinstance(rule, Approximation) for rule in expected)
+            record = approximations[0].record(call, with_value=is_needed and not forward_pass)
         # A residual may have to be computed again, and so may everything for a second derivative.
-        if forward_pass or declared(origin, FiniteDifferenceRule):
+        if forward_pass or record:
             saved = list(range(len(call.operands)))
         else:
             readers = reverse if is_reverse else used
@@ -130,7 +134,7 @@ class Jacobian(LinearAtPoint):
             tuple(perturbed),
             inexact(call.results),
             passes=tuple(passes.items()),
-            records=records_for(call, perturbed, rules, "reverse" if is_reverse else "forward"),
+            record=record,
         )
 
     def __str__(self) -> str:
@@ -153,7 +157,7 @@ class Jacobian(LinearAtPoint):
     def point_size(self) -> int:
         """How many operands come before those that it is linear in."""
         extra = self.needs_results * len(self.call.results) + (self.forward_pass is not None)
-        return len(self.saved) + (0 if self.is_self_contained else len(self.records) + extra)
+        return len(self.saved) + (0 if self.is_self_contained else bool(self.record) + extra)
 
     def restricted(self, inputs: Collection[int], outputs: Collection[int]) -> Jacobian:
         kept_inputs = tuple(self.inputs[position] for position in inputs)
@@ -197,14 +201,17 @@ class Jacobian(LinearAtPoint):
         return groups
 
     def apply(self, point: Point, linear: Sequence[jax.Array]) -> Values:
-        if self.records:
-            check_options(point, self.perturbed, self.rules)
+        for rule, own in by_approximation(self.call.origin, self.perturbed, "forward").items():
+            rule.check(point, own)
+        values = primitive.bind(self, [*self.point_operands(point), *linear], point.batch_rank)
+        return dict(zip(self.outputs, values, strict=True))
+
+    def point_operands(self, point: Point) -> list[jax.Array]:
         operands = [point.operands[index] for index in self.saved]
-        operands += [record.at(point) for record in self.records]
+        operands += point.outputs(self.record)[-1:] if self.record else []
         operands += point.results if self.needs_results else []
         operands += point.outputs(self.forward_pass)[-1:] if self.forward_pass else []
-        values = primitive.bind(self, [*operands, *linear], point.batch_rank)
-        return dict(zip(self.outputs, values, strict=True))
+        return operands
 
     def _point(self, operands: Sequence[jax.Array], batch_rank: int) -> Point:
         call, count = self.call, len(self.saved)
@@ -220,9 +227,8 @@ class Jacobian(LinearAtPoint):
         point = Point(call, [*map(saved.get, range(len(call.operands)))], batch_rank, forward_pass)
         point.passes = dict(self.passes)
         if not self.is_self_contained:
-            records = zip(self.records, operands[count:], strict=False)
-            point.computed |= {record: [value] for record, value in records}
-            count += len(self.records)
+            if self.record:
+                point.computed[self.record], count = [operands[count]], count + 1
             point.computed[forward_pass or call] = operands[count : self.point_size]
             point.direction_axes = [axis for axis, is_new in enumerate(self.is_direction) if is_new]
         return point
@@ -269,22 +275,23 @@ class Jacobian(LinearAtPoint):
         linear = dict(zip(self.inputs, operands[self.point_size :], strict=True))
         parts, exact = [], list(self.perturbed)
         for first, own in self.operands_by_rule().items():
-            if isinstance(first, FiniteDifferenceRule):
+            if isinstance(first, Approximation):
                 point, mode = self._point(operands, batch_rank), self.transposed
-                parts.append(first.curvature(point, moved, linear, own, self.live, transposed=mode))
+                parts.append(
+                    first.own_curvature(point, moved, linear, own, self.live, transposed=mode)
+                )
                 exact = [index for index in exact if index not in own]
         if exact:
             rest = dataclasses.replace(self, perturbed=tuple(exact), is_self_contained=True)
-            changes = second_derivative(
+            of = Curvature(
                 rest,
                 [*operands[:count], *(linear[index] for index in rest.inputs)],
-                moved,
                 batch_rank,
                 first=exact,
-                second=[self.saved[position] for position in moved],
                 live_in=(self.live, self.transposed),
-                record=operands[count] if self.records else None,
+                record=(self.record, operands[count]) if self.record else None,
             )
+            changes = second_derivative(of, moved, [self.saved[position] for position in moved])
             parts.append({rest.outputs[position]: change for position, change in changes.items()})
         return {self.outputs.index(index): change for index, change in add_up(parts).items()}
 

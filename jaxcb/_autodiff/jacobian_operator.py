@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from jaxcb._autodiff.differences import flat
+from jaxcb._autodiff import flat
 from jaxcb._autodiff.forward import Forward, ForwardRule, residual_at
 from jaxcb._autodiff.rule import DeferredRule, Point
 from jaxcb._autodiff.value_and_jacobian import JacobianCodeRule, check_holomorphic, returning

@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcb._autodiff.differences.rule import second_derivative
+from jaxcb._autodiff.approximation import Curvature, second_derivative
 from jaxcb._autodiff.rule import (
     CodeRule,
     Derivative,
@@ -188,9 +188,8 @@ class Transpose(Derivative):
             part = {index: other_tangents[index] for index in own}
             if rule is None:
                 moved = {self.others.index(index): tangent for index, tangent in part.items()}
-                changes = second_derivative(
-                    self, operands, moved, batch_rank, first=self.linear, second=own
-                )
+                of = Curvature(self, operands, batch_rank, first=self.linear)
+                changes = second_derivative(of, moved, own)
                 return {self.linear[position]: change for position, change in changes.items()}
             if isinstance(rule, TransposeRule):
                 along, changed = rule.along(call, others, part, batch_rank)

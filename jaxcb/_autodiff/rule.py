@@ -57,15 +57,6 @@ class Point:
         point.operands = operands
         return point
 
-    def with_direction_axis(self) -> Point:
-        """The same point, for tangents that have one more batch axis in front."""
-        point = copy.copy(self)
-        vars(point).pop("results", None)
-        point.operands, point.batch_rank = [x[None] for x in self.operands], self.batch_rank + 1
-        point.computed = {key: [x[None] for x in own] for key, own in self.computed.items()}
-        point.direction_axes = [0, *(axis + 1 for axis in self.direction_axes)]
-        return point
-
     @functools.cached_property
     def results(self) -> Sequence[jax.Array]:
         return self.outputs(self.forward_pass)[: len(self.call.results)]

@@ -11,7 +11,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxcb._autodiff.differences.rule import second_derivative
+from jaxcb._autodiff.approximation import Curvature, second_derivative
 from jaxcb._autodiff.rule import CodeRule, DirectRule, ForwardPass, Point
 from jaxcb._autodiff.values import Values, add_up, inexact
 from jaxcb._base import dtypes
@@ -115,15 +115,12 @@ class ValueAndJacobian(ForwardPass):
 
     def extra_tangents(self, point: Point, tangents: Values) -> Values:
         count = len(self.call.results)
-        return second_derivative(
-            self,
-            point.operands,
-            tangents,
-            point.batch_rank,
-            first=[operand for _, operand in self.blocks],
-            second=list(tangents),
-            live=range(count, count + len(self.blocks)),
+        first, live = (
+            [operand for _, operand in self.blocks],
+            range(count, count + len(self.blocks)),
         )
+        of = Curvature(self, point.operands, point.batch_rank, first, live)
+        return second_derivative(of, tangents, list(tangents))
 
 
 def returning(call: TracedCall) -> Call:

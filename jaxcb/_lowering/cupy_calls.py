@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +18,24 @@ from jaxcb._model.cupy_functions import CuPyFunction
 from jaxcb._model.functions import PythonFunction
 from jaxcb._model.gufunc import Shape
 from jaxcb._model.nodes import Node, Operand, Output
-from jaxcb._model.operation import LOOPED_METHODS, Call
+from jaxcb._model.operation import Call
 from jaxcb._model.parameters import Parameters
 from jaxcb._primitive import primitive
 
+Expansion: TypeAlias = Callable[[Sequence[jax.Array], int], Sequence[jax.Array]]
 
-def launch(
+
+def replacement(call: Call, platform: str) -> Expansion | None:
+    """What a call stands for on a platform, if it does not run as it is."""
+    function = call.callee.function
+    if code := dict(call.callee.platform_functions).get(platform):
+        return functools.partial(primitive.bind, call.run_by(code))
+    if isinstance(function, PythonFunction) and function.cupy:
+        return functools.partial(_launch, call, function.cupy, platform)
+    return None
+
+
+def _launch(
     call: Call, kernel: CuPyFunction, platform: str, operands: Sequence[jax.Array], batch_rank: int
 ) -> Sequence[jax.Array]:
     if platform != "cuda":
@@ -122,12 +135,9 @@ def _reading_first(call: Call, kernel: CuPyFunction, inputs: Sequence[Node]) -> 
 
 
 def _vmap_method(call: Call, kernel: CuPyFunction) -> str | None:
-    method = call.callee.vmap_method
     if kernel.uses_positions:
         return "sequential"
-    # Only the handler's loop skips single elements.
-    is_masked = call.mask is not None and method in LOOPED_METHODS
-    return "expand_dims" if kernel.is_elementwise and not is_masked else method
+    return "expand_dims" if kernel.is_elementwise else call.callee.vmap_method
 
 
 def _shape(call: Call, node: Node) -> Shape:

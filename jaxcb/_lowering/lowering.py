@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,10 +16,9 @@ from jax.interpreters import mlir
 from jaxcb import _core
 from jaxcb._base import _compat, dtypes
 from jaxcb._base.dtypes import DType
-from jaxcb._lowering import cupy_calls, partitioning, run_once, via_host
+from jaxcb._lowering import cupy_calls, drivers, partitioning, run_once, via_host
 from jaxcb._lowering.plan import plan_for
-from jaxcb._model.functions import PythonFunction
-from jaxcb._model.operation import Call, Operation, Port
+from jaxcb._model.operation import Call, Driver, Operation, Port
 from jaxcb._primitive import primitive
 
 TARGETS = {"cpu": "jaxcb_cpu", "cuda": "jaxcb_cuda"}
@@ -30,7 +28,7 @@ jax.ffi.register_ffi_target(TARGETS["cpu"], _core.cpu_handler, platform="cpu")
 jax.ffi.register_ffi_target(TARGETS["cuda"], _core.cuda_handler, platform="CUDA")
 
 
-def platform_of(ctx: Any, call: Call) -> str:
+def platform_of(ctx: Any, call: Operation) -> str:
     platforms = ctx.platforms or ctx.module_context.platforms
     if len(platforms) > 1:
         raise NotImplementedError(
@@ -41,16 +39,14 @@ def platform_of(ctx: Any, call: Call) -> str:
 
 
 def _lower(ctx: Any, *operands: Any, operation: Operation, batch_rank: int) -> Sequence[Any]:
-    if not isinstance(operation, Call):
+    if not isinstance(operation, Call | Driver):
         return _lower_as(ctx, operation.expand, operands, batch_rank, operation.needs_x64())
 
     platform = platform_of(ctx, operation)
-    if code := dict(operation.callee.platform_functions).get(platform):
-        own = functools.partial(primitive.bind, operation.run_by(code))
-        return _lower_as(ctx, own, operands, batch_rank, needs_x64=False)
-    if isinstance(function := operation.callee.function, PythonFunction) and function.cupy:
-        launch = functools.partial(cupy_calls.launch, operation, function.cupy, platform)
-        return _lower_as(ctx, launch, operands, batch_rank, needs_x64=False)
+    if isinstance(operation, Driver):
+        operation = drivers.call_of(operation, ctx.avals_in, batch_rank, platform)
+    elif replacement := cupy_calls.replacement(operation, platform):
+        return _lower_as(ctx, replacement, operands, batch_rank, needs_x64=False)
     on_host = via_host.is_needed(operation, platform)
     if not on_host and run_once.is_needed(ctx, operation):
         results = run_once.lower(ctx, operation, batch_rank, operands)
@@ -72,7 +68,7 @@ def _location(ctx: Any, call: Call) -> Any:
 
 def _lower_as(
     ctx: Any,
-    function: Callable[[Sequence[jax.Array], int], Sequence[jax.Array]],
+    function: cupy_calls.Expansion,
     operands: Sequence[Any],
     batch_rank: int,
     needs_x64: bool,

@@ -46,6 +46,18 @@ def emit(
 def _run(
     plan: _core.Plan, call: Call, avals: Sequence[Any], batch_rank: int, *operands: Any
 ) -> tuple[Any, ...]:
+    buffers = host_buffers(call, operands, batch_rank)
+    if failure := plan([(array.ctypes.data, array.shape) for array in buffers]):
+        raise RuntimeError(failure)
+    return tuple(
+        part
+        for output, aval in zip(buffers[len(operands) :], avals, strict=True)
+        for part in _split(np.asarray(output, aval.dtype, order="C"))
+    )
+
+
+def host_buffers(call: Call, operands: Sequence[Any], batch_rank: int) -> list[Any]:
+    """For each port, an array with the type and the layout that the handler expects."""
     inputs = []
     for port, operand in zip(call.operands, operands, strict=True):
         stored = _in_memory_order(np.asarray(operand), port, batch_rank)
@@ -59,13 +71,7 @@ def _run(
         )
         for port in call.results
     ]
-    if failure := plan([(array.ctypes.data, array.shape) for array in (*inputs, *outputs)]):
-        raise RuntimeError(failure)
-    return tuple(
-        part
-        for output, aval in zip(outputs, avals, strict=True)
-        for part in _split(np.asarray(output, aval.dtype, order="C"))
-    )
+    return [*inputs, *outputs]
 
 
 def _in_memory_order(array: Any, port: Port, batch_rank: int) -> Any:

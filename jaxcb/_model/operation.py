@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import jax
+import numpy as np
 
 from jaxcb import _core
 from jaxcb._base import _compat, dtypes
@@ -20,6 +21,7 @@ from jaxcb._model.nodes import Node
 from jaxcb._model.parameters import Label, Parameters, arrange
 
 Function: TypeAlias = PythonFunction | NativeFunction
+HostArray: TypeAlias = np.ndarray[Any, Any]
 
 #: The methods under which the handler loops over the batch.
 LOOPED_METHODS = ("sequential", "parallel")
@@ -157,10 +159,6 @@ class Operation:
         """Whether `expand` uses 64-bit types."""
         return False
 
-    def has_loops(self) -> bool:
-        """Whether `expand` is worth compiling as a whole."""
-        return False
-
     def for_eager_program(self) -> Operation | None:
         """A copy that keeps no function alive, or None if it cannot do without."""
         return None
@@ -183,6 +181,39 @@ class Operation:
 
 
 @dataclass(frozen=True)
+class Request:
+    """How an operation is to be evaluated on host arrays."""
+
+    batch_rank: int
+    #: For each place along the first axis, the `index` of the batch element that it is for.
+    members: HostArray | None = None
+    member_shape: tuple[int, ...] = ()
+    #: Whether a place at which the function raises gets NaN, in silence.
+    is_tolerant: bool = False
+
+    def part(self, places: slice) -> Request:
+        members = None if self.members is None else self.members[places]
+        return dataclasses.replace(self, members=members)
+
+
+Evaluate: TypeAlias = Callable[[Operation, Sequence[HostArray], Request], list[HostArray]]
+
+
+class Driver(Operation):
+    """Host code that takes a whole batch, and decides at run time where to evaluate others."""
+
+    def driven(self, operands: Sequence[Port]) -> list[tuple[Operation, Sequence[Port]]]:
+        """Those others with their operands, for its own."""
+        return []
+
+    def drive(
+        self, operands: Sequence[HostArray], request: Request, evaluate: Evaluate
+    ) -> Sequence[HostArray]:
+        """Results may lack the batch's size along any axis, and have any precision."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
 class Call(Operation):
     """`function(*positional, **keywords, out=out)`, run by the handler."""
 
@@ -196,9 +227,8 @@ class Call(Operation):
     #: Decides how returned values are canonicalised.
     x64: bool
     residual: ResidualRole | None = field(default=None, kw_only=True)
-    #: A boolean operand. A call for which it is all false is skipped, and gives zeros.
-    mask: int | None = field(default=None, kw_only=True)
-
+    #: What runs in the place of a function, if this is how that is lowered.
+    driver: Driver | None = field(default=None, kw_only=True)
     #: How many leading batch axes the handler loops over, though the function is vectorised.
     looped_axes: int = field(default=0, kw_only=True)
 

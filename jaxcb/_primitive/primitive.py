@@ -24,20 +24,25 @@ _NUMPY_MAX_RANK = 64
 
 def bind(operation: Operation, operands: Sequence[jax.Array], batch_rank: int) -> list[jax.Array]:
     if batch_rank and isinstance(operation, Call):
-        # Each element needs its own copy of an operand that it overwrites.
-        donors = {port.donor for port in operation.results}
-        spread_all = operation.callee.vmap_method == "broadcast_all"
-        batch = batch_shape(operands, batch_rank)
         placement = sharding.Placement.of(list(map(jax.typeof, operands)), batch_rank)
-        looped = operation.loop_rank(batch_rank) if spread_all else batch_rank
-        operands = [
-            placement.spread(x, batch if index in donors else x.shape[:looped] + batch[looped:])
-            for index, x in enumerate(operands)
-        ]
+        batches = operand_batches(operation, operands, batch_rank)
+        operands = [*map(placement.spread, operands, batches)]
     operands = sharding.align(operands, batch_rank)
     return list(
         _primitive_for(operation).bind(*operands, operation=operation, batch_rank=batch_rank)
     )
+
+
+def operand_batches(call: Call, operands: Sequence[Any], batch_rank: int) -> list[tuple[int, ...]]:
+    """The batch shape that each operand has to be broadcast to."""
+    # Each element needs its own copy of an operand that it overwrites.
+    donors, batch = {port.donor for port in call.results}, batch_shape(operands, batch_rank)
+    spread_all = call.callee.vmap_method == "broadcast_all"
+    looped = call.loop_rank(batch_rank) if spread_all else batch_rank
+    return [
+        batch if index in donors else x.shape[:looped] + batch[looped:]
+        for index, x in enumerate(operands)
+    ]
 
 
 def binder(call: Call, avals: Sequence[Any]) -> Callable[..., Sequence[jax.Array]]:

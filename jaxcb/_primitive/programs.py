@@ -23,7 +23,7 @@ from jaxcb._base import _compat, dtypes
 from jaxcb._base.cache import Cache
 from jaxcb._model import functions, nodes
 from jaxcb._model.nodes import Static
-from jaxcb._model.operation import Call, Operation
+from jaxcb._model.operation import Call, Driver, Operation
 from jaxcb._primitive import primitive
 
 #: Returns a pair of its results and an empty array that is ready when they are, or one small array.
@@ -119,7 +119,7 @@ def _program(operation: Operation, batch_rank: int) -> Program:
 def _evaluate(*operands: jax.Array, operation: Operation, batch_rank: int) -> Sequence[jax.Array]:
     """Reached from `vmap` or `grad` outside `jit`."""
     weak = operation.for_eager_program()
-    if weak is None and not operation.has_loops():
+    if weak is None and not isinstance(operation, Driver):
         return operation.expand(operands, batch_rank)
     if weak is None:
         with _compat.compiling():

@@ -76,6 +76,7 @@ def executor_route(setting: Setting, source: ExecutorSource) -> Route:
             device_id=device_id,
             is_debugging=_core.is_debugging(),
             errstate=_errstate(),
+            request=setting.client.request,
         )
         addresses = list(map(_core.port_address, range(len(ports))))
         _Batch(setting, source, Buffers(job, runner, addresses, (name, device_id)), progress).run()

@@ -130,7 +130,7 @@ def _enter_scope(
         if call.callee.calls_jax:
             stack.enter_context(jax.set_mesh(None))
             stack.enter_context(jax.enable_x64(call.x64))
-        elif is_debugging:
+        elif is_debugging and not call.driver:
             stack.enter_context(_compat.forbidding_jax())
         if call.callee.calls_jax or (setting.fills_pool and not is_debugging):
             stack.enter_context(SideClient(moves_arrays=setting.fills_pool))

@@ -11,12 +11,21 @@ import numpy as np
 from jaxcb import _core
 from jaxcb._base import dtypes, errors
 from jaxcb._core import Guard, Role
-from jaxcb._model.operation import Call, Port
+from jaxcb._model.operation import Call, Port, Request
 from jaxcb._residuals.exchange import Exchange, StoreExchange
 from jaxcb._runtime.context import Position, Site
 from jaxcb._safety.fractions import IntegerResult
 from jaxcb._safety.reporter import Reporter
 from jaxcb.host.library import Library
+
+
+def member_at(
+    request: Request | None, index: Sequence[int]
+) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """The index and batch shape of the element that a driver's point belongs to."""
+    if request is None or request.members is None or not index:
+        return None
+    return tuple(request.members[index[0]].tolist()), request.member_shape
 
 
 class Client:
@@ -25,8 +34,13 @@ class Client:
     def __init__(self, call: Call) -> None:
         self._call = call
 
+    #: Set while the batch is of points that a driver has chosen.
+    request: Request | None = None
+
     def position(self) -> Position:
         index, batch_shape = _core.current_position()
+        if member := member_at(self.request, index):
+            return Position(_core.current_run()[1], *member)
         hidden = self._call.looped_axes
         return Position(_core.current_run()[1], index[hidden:], batch_shape[hidden:])
 
@@ -106,7 +120,6 @@ def make_plan(setting: Setting, route: Route, key: int = 0) -> _core.Plan:
         parallel=callee.vmap_method == "parallel",
         pure=not callee.has_side_effect,
         may_nest=route.may_nest,
-        mask=call.mask,
         locks=callee.locks,
         route=route.for_handler,
         reporter=Reporter(

@@ -23,11 +23,11 @@ import numpy as np
 
 from jaxcb import _core
 from jaxcb._base import errors
-from jaxcb._model.operation import Call
+from jaxcb._model.operation import Call, Request
 from jaxcb._residuals.exchange import Exchange
 from jaxcb._residuals.remote import Parcel, WorkerExchange
 from jaxcb._routes.python import python_route
-from jaxcb._routes.route import Client, Setting, make_plan
+from jaxcb._routes.route import Client, Setting, make_plan, member_at
 from jaxcb._runtime.context import Position
 
 Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
@@ -67,6 +67,7 @@ class Job:
     is_debugging: bool
     #: The caller's `np.errstate`.
     errstate: dict[str, Any]
+    request: Request | None
 
     @functools.cached_property
     def loop_shape(self) -> tuple[int, ...]:
@@ -74,6 +75,8 @@ class Job:
         return self.batch_shape[: self.loop_rank] or (1,)
 
     def position(self, element: int) -> Position:
+        if member := member_at(self.request, self.index_of(element)[: self.loop_rank]):
+            return Position(self.device_id, *member)
         hidden = self.call.looped_axes
         index = self.index_of(element)[hidden : self.loop_rank]
         return Position(self.device_id, index, self.batch_shape[hidden:])

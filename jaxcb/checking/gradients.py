@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcb._autodiff.differences.options import for_argument
-from jaxcb._autodiff.differences.rule import FiniteDifferenceRule
 from jaxcb._autodiff.jacobian_operator import OperatorRule
 from jaxcb._autodiff.jax_jvp import JaxJvpRule
 from jaxcb._autodiff.linear import TransposeRule
 from jaxcb._autodiff.rule import CodeRule, DirectRule, Rule, choose, declared
 from jaxcb._autodiff.value_and_jacobian import ValueAndJacobianRule
 from jaxcb._base import dtypes
+from jaxcb._differences.options import for_argument
+from jaxcb._differences.rule import FiniteDifferenceRule
 from jaxcb.checking import slopes
 from jaxcb.checking.consistency import check_vmap
 from jaxcb.checking.patterns import check_pattern
@@ -113,7 +113,7 @@ class _Derivative:
     def check_differences(self, rule: FiniteDifferenceRule) -> Iterator[str]:
         """In forward mode alone: reverse mode takes the same steps, but one value at a time."""
         source = "differences whose step was searched for"
-        is_complex = rule.scheme.method == "complex"
+        is_complex = rule.method == "complex"
         remedy = (
             f"Give scale=, the size of a change that matters in {self._name}; for a noisy "
             "function, raise step=."

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxcb._autodiff.differences import flat
-from jaxcb._autodiff.differences.sparsity import Indices, Pattern, colour_columns
+from jaxcb._autodiff import flat
+from jaxcb._differences.numerics.sparsity import Indices, Pattern, colour_columns
 from jaxcb._tracing.arguments import Argument
 from jaxcb.checking.subject import Subject, Wide, verdict, widen
 

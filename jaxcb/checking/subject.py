@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcb._autodiff.differences.options import check_shapes, for_argument
-from jaxcb._autodiff.differences.rule import FiniteDifferenceRule
 from jaxcb._autodiff.rule import choose, declared
 from jaxcb._base import _compat, dtypes
 from jaxcb._base.errors import original_errors
+from jaxcb._differences.options import check_shapes, for_argument
+from jaxcb._differences.rule import FiniteDifferenceRule
 from jaxcb._model import nodes
 from jaxcb._tracing import arguments
 from jaxcb._tracing.declaration import Declaration

@@ -112,7 +112,6 @@ struct Plan {
   bool parallel;
   bool pure;
   bool may_nest;  ///< Whether the function may enter the handler again on its own thread.
-  std::optional<size_t> mask;  ///< A boolean operand. Where it is all false, a call gives zeros.
   std::vector<std::shared_ptr<Lock>> locks;  ///< Sorted, so that all take them in one order.
   std::shared_ptr<Route> route;
   Reporter reporter;

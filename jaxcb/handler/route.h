@@ -51,26 +51,12 @@ class Elements {
     // `execute` has asked for the first. Shards that have waited for a lock since then must all
     // make their call, or some would wait in the next collective for ever.
     if (position > 0 && thread.interrupts.is_interrupted()) Interrupts::stop();
-    if (thread.frame->plan.mask && skip_if_masked()) return true;
     thread.audit.call(caller, thread.element);
     return true;
   }
 
   ThreadState& thread = this_thread();
   const bool debug = is_debugging();
-
- private:
-  bool skip_if_masked() const {
-    const Frame& frame = *thread.frame;
-    const Element& element = thread.element;
-    std::vector<char> mask(element.bytes[*frame.plan.mask]);
-    frame.memory.copy(mask.data(), element.data[*frame.plan.mask], mask.size());
-    if (std::any_of(mask.begin(), mask.end(), [](char is_set) { return is_set; })) return false;
-    for (size_t port = frame.plan.num_operands; port < element.data.size(); ++port) {
-      frame.memory.zero(element.data[port], element.bytes[port]);
-    }
-    return true;
-  }
 };
 
 /// Reports the exception being handled, for a frame that has not reached any element.

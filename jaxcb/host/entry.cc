@@ -87,6 +87,47 @@ std::unique_ptr<Views> make_views(const Plan& plan, const ArrayLibrary& library)
   return (is_over_buffers ? make_buffer_views : make_numpy_views)(plan, library);
 }
 
+/// Describes arrays as XLA would.
+class Buffers {
+ public:
+  Buffers(const Plan& plan, HostArrays& arrays) : buffers_(plan.ports.size()) {
+    for (size_t port = 0; port < buffers_.size(); ++port) {
+      auto& [address, shape] = arrays.at(port);
+      buffers_[port].data = reinterpret_cast<void*>(address);
+      buffers_[port].rank = static_cast<int64_t>(shape.size());
+      buffers_[port].dims = shape.data();
+      pointers_.push_back(&buffers_[port]);
+    }
+  }
+
+  void*& data(size_t port) { return buffers_[port].data; }
+  void* const* from(size_t port) const { return pointers_.data() + port; }
+
+ private:
+  std::vector<XLA_FFI_Buffer> buffers_;
+  std::vector<void*> pointers_;
+};
+
+/// `frame` is over `buffers`, which are moved to its device for the call.
+Outcome execute_on_copies(const Frame& frame, Buffers& buffers) {
+  const Memory& memory = frame.memory;
+  auto release = [&](void* block) { memory.release(block); };
+  std::vector<std::unique_ptr<void, decltype(release)>> copies;
+  std::vector<void*> originals;
+  for (size_t port = 0; port < frame.plan.ports.size(); ++port) {
+    size_t bytes = frame.bytes(port);
+    copies.emplace_back(memory.allocate(std::max<size_t>(bytes, 1)), release);
+    originals.push_back(std::exchange(buffers.data(port), copies.back().get()));
+    if (port < frame.plan.num_operands) memory.upload(buffers.data(port), originals.back(), bytes);
+  }
+  Outcome outcome = execute(frame);
+  memory.synchronize();
+  for (size_t port = frame.plan.num_operands; !outcome && port < originals.size(); ++port) {
+    memory.copy(originals[port], buffers.data(port), frame.bytes(port));
+  }
+  return outcome;
+}
+
 }  // namespace
 
 XLA_FFI_Error* cpu_handler(XLA_FFI_CallFrame* call_frame) {
@@ -100,20 +141,28 @@ XLA_FFI_Error* cpu_handler(XLA_FFI_CallFrame* call_frame) {
   });
 }
 
-Outcome execute_on_arrays(Plan& plan,
-                          std::vector<std::pair<uintptr_t, std::vector<int64_t>>> arrays) {
-  std::vector<XLA_FFI_Buffer> buffers(plan.ports.size());
-  std::vector<void*> pointers;
-  for (size_t port = 0; port < buffers.size(); ++port) {
-    auto& [address, shape] = arrays.at(port);
-    buffers[port].data = reinterpret_cast<void*>(address);
-    buffers[port].rank = static_cast<int64_t>(shape.size());
-    buffers[port].dims = shape.data();
-    pointers.push_back(&buffers[port]);
-  }
+Outcome execute_on_arrays(Plan& plan, HostArrays arrays) {
+  Buffers buffers(plan, arrays);
   GradualUnderflow float_mode;
-  return execute({plan, pointers.data(), pointers.data() + plan.num_operands, kHostMemory, nullptr,
+  return execute({plan, buffers.from(0), buffers.from(plan.num_operands), kHostMemory, nullptr,
                   make_views, false, 0, nullptr, std::nullopt});
+}
+
+Outcome execute_nested_on_arrays(Plan& plan, HostArrays arrays, bool on_device) {
+  const Frame* outer = this_thread().frame;
+  if (!outer || (on_device && !outer->on_device)) return "jaxcb: no such frame is running";
+  Buffers buffers(plan, arrays);
+  Frame frame{plan,
+              buffers.from(0),
+              buffers.from(plan.num_operands),
+              on_device ? outer->memory : kHostMemory,
+              outer->pool,
+              on_device ? outer->make_views : make_views,
+              on_device,
+              outer->device_id,
+              on_device ? outer->stream : nullptr,
+              outer->run};
+  return on_device ? execute_on_copies(frame, buffers) : execute(frame);
 }
 
 }  // namespace jaxcb

@@ -26,8 +26,9 @@ class Neighbourhood:
     x: Array
     value: Array
     reach: Reach
-    #: The machine epsilon of each input, as one row.
+    #: The machine epsilon of each input, and its number in messages, as one row each.
     resolution: Array
+    inputs: Array
 
     def __getitem__(self, rows: slice | Array) -> Neighbourhood:
         reach = Reach(*(field[rows] for field in self.reach))
@@ -44,8 +45,9 @@ class Neighbourhood:
             whole[:, inputs] = points
             return self.function(elements, whole)
 
-        x, resolution, *reach = (own[:, inputs] for own in (self.x, self.resolution, *self.reach))
-        return replace(self, function=function, x=x, resolution=resolution, reach=Reach(*reach))
+        reach = Reach(*(field[:, inputs] for field in self.reach))
+        own = {name: getattr(self, name)[:, inputs] for name in ("x", "resolution", "inputs")}
+        return replace(self, function=function, reach=reach, **own)
 
     @property
     def points_per_batch(self) -> int:
@@ -61,12 +63,14 @@ class Neighbourhood:
 
         Each move is points of shape (elements, colours, inputs), and whether each is wanted.
         """
+        if not moves:
+            return []
         rows = np.concatenate([wanted.nonzero()[0] for _, wanted in moves])
         size = self.value.shape[1]
-        if not rows.size:
-            return [np.zeros((*wanted.shape, size)) for _, wanted in moves]
         points = [at.reshape(-1, at.shape[2]) if use.all() else at[use] for at, use in moves]
-        values, changes = self.function(self.elements[rows], np.concatenate(points)), []
+        values, changes = self.value[:0], []
+        if rows.size:
+            values = self.function(self.elements[rows], np.concatenate(points))
         for (_, wanted), own in zip(moves, points, strict=True):
             found, values = values[: len(own)], values[len(own) :]
             if len(own) < wanted.size:
@@ -142,7 +146,7 @@ class Lines:
     def owners(self, colours: slice) -> Array:
         """The line of each slope, or -1, in a shape that broadcasts to (colours, results)."""
         if self.colouring:
-            return self.colouring.owners(colours)
+            return self.colouring.entries(colours).owners
         return np.arange(colours.start, colours.stop)[:, None]
 
     def per_slope(self, of_lines: Array, colours: slice, absent: float = 0) -> Array:

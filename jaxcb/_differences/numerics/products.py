@@ -1,45 +1,70 @@
 """The Jacobian, and its products with tangents and cotangents.
 
-A Jacobian has the shape (elements, colours, results). Vectors have (elements, directions, size).
+For each element, a Jacobian is a matrix of shape (inputs, results), or the entries of its pattern.
+Vectors have the shape (elements, directions, size).
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from jaxcb._differences.numerics.lines import Lines, Neighbourhood
 from jaxcb._differences.numerics.slopes import Block, Findings, Slopes
-from jaxcb._differences.numerics.sparsity import Colouring
+from jaxcb._differences.numerics.sparsity import Colouring, Pattern
 from jaxcb._differences.numerics.steps import Array
 
 
 def jacobian(lines: Lines, findings: Findings) -> Array:
-    slopes = np.empty((len(lines.around.x), lines.colours, lines.around.value.shape[1]))
-    for rows, block in _blocks(lines, findings):
-        is_new = True if block.is_new is None else lines.per_slope(block.is_new, block.colours)
-        np.copyto(slopes[rows, block.colours], block.slopes, where=is_new)
+    colouring, size = lines.colouring, lines.around.value.shape[1]
+    slopes = np.empty(
+        (len(lines.around.x), *([colouring.size] if colouring else [lines.colours, size]))
+    )
+    for rows, (colours, found, is_new) in _blocks(lines, findings):
+        place: Any = colours
+        if colouring:
+            entries = colouring.entries(colours)
+            place, found = entries.positions, found.reshape(len(found), -1).take(entries.places, 1)
+        if is_new is not None:
+            is_new = is_new[:, entries.columns] if colouring else is_new[:, colours, None]
+            found = np.where(is_new, found, slopes[rows, place])
+        slopes[rows, place] = found
     return slopes
 
 
 def pull_back(lines: Lines, cotangents: Array, findings: Findings) -> Array:
     """Holds only one batch of the slopes at a time."""
     pulled = np.zeros((*cotangents.shape[:2], lines.around.x.shape[1]))
-    for rows, block in _blocks(lines, findings):
-        inputs, part = times_cotangents(block, lines.colouring, cotangents[rows])
-        if block.is_new is not None:
-            part = np.where(block.is_new[:, None, inputs], part, pulled[rows][..., inputs])
+    for rows, (colours, slopes, is_new) in _blocks(lines, findings):
+        inputs, part = times_cotangents(cotangents[rows], slopes, colours, lines.colouring)
+        if is_new is not None:
+            part = np.where(is_new[:, None, inputs], part, pulled[rows][..., inputs])
         pulled[rows][..., inputs] = part
     return pulled
 
 
+def times_cotangents(
+    cotangents: Array, slopes: Array, colours: slice, colouring: Colouring | None
+) -> tuple[slice | Array, Array]:
+    """The inputs of some colours, and their cotangents from a block of slopes."""
+    if not colouring:
+        return colours, dense_product(cotangents, slopes.swapaxes(1, 2))
+    entries, colour = colouring.entries(colours), colouring.colour
+    slopes = slopes.reshape(len(slopes), -1).take(entries.places, 1)
+    pulled = sparse_product(cotangents, slopes, entries.rows, entries.columns, len(colour))
+    inputs = np.flatnonzero((colours.start <= colour) & (colour < colours.stop))
+    return inputs, pulled[..., inputs]
+
+
 def push_forward(
-    around: Neighbourhood, colouring: Colouring | None, tangents: Array, findings: Findings
+    around: Neighbourhood, pattern: Pattern | None, tangents: Array, findings: Findings
 ) -> Array:
     is_finite = np.isfinite(tangents).all(2, keepdims=True)
     tangents = np.where(is_finite & (around.reach.first > 0)[:, None], tangents, 0)
     is_needed, count = tangents.any(1), tangents.shape[1]
+    colouring = pattern.colouring() if pattern and count > 1 else None
     if not colouring and is_needed.any():
         inputs = np.flatnonzero(is_needed.any(0))
         around, tangents, is_needed = (
@@ -50,7 +75,13 @@ def push_forward(
     columns = Lines(around, around.reach._replace(first=around.reach.first * is_needed), colouring)
     # Columns share one check, while each direction needs its own.
     if columns.colours < 2 * count:
-        pushed = times_tangents(jacobian(columns, findings), colouring, tangents)
+        slopes = jacobian(columns, findings)
+        if pattern and colouring:
+            pushed = sparse_product(
+                tangents, slopes, pattern.columns, pattern.rows, pattern.shape[0]
+            )
+        else:
+            pushed = dense_product(tangents, slopes)
     else:
         around = around[np.repeat(np.arange(len(tangents)), count)]
         direction = tangents.reshape(around.x.shape)
@@ -87,37 +118,23 @@ def _blocks(lines: Lines, findings: Findings) -> Iterator[tuple[slice, Block]]:
             yield rows, block
 
 
-def times_tangents(slopes: Array, colouring: Colouring | None, tangents: Array) -> Array:
-    if not colouring:
-        return _product(tangents, slopes)
-    pushed = np.zeros((*tangents.shape[:2], slopes.shape[2]))
-    for colour, owners in enumerate(colouring.owners(slice(0, colouring.count))):
-        factors = np.where(owners < 0, 0, tangents.take(owners, 2))
-        pushed += np.where(factors == 0, 0, factors * slopes[:, None, colour])
-    return pushed
+def sparse_product(
+    vectors: Array, slopes: Array, sources: Array, targets: Array, size: int
+) -> Array:
+    """Each slope takes from its place in `sources`, and adds to its place in `targets`."""
+    product = np.zeros((*vectors.shape[:2], size))
+    places = (targets + size * np.arange(len(vectors))[:, None]).ravel()
+    for direction in range(vectors.shape[1]):
+        factors = vectors[:, direction].take(sources, 1)
+        terms = np.where(factors == 0, 0, factors * slopes).ravel()
+        product[:, direction] = np.bincount(places, terms, len(vectors) * size).reshape(-1, size)
+    return product
 
 
-def times_cotangents(
-    block: Block, colouring: Colouring | None, cotangents: Array
-) -> tuple[slice | Array, Array]:
-    """The inputs that have the block's colours, and their cotangents."""
-    colours, slopes = block.colours, block.slopes
-    if not colouring:
-        return colours, _product(cotangents, slopes.swapaxes(1, 2))
-    width = len(colouring.colour) + 1
-    pulled = np.zeros((*cotangents.shape[:2], width))
-    starts = np.arange(0, pulled.size, width).reshape(*pulled.shape[:2], 1)
-    for colour, owners in enumerate(colouring.owners(colours)):
-        terms = np.where(cotangents == 0, 0, cotangents * slopes[:, None, colour])
-        np.add.at(pulled.ravel(), (starts + owners).ravel(), terms.ravel())
-    inputs = np.flatnonzero((colours.start <= colouring.colour) & (colouring.colour < colours.stop))
-    return inputs, pulled[..., inputs]
-
-
-def _product(vectors: Array, matrices: Array) -> Array:
+def dense_product(vectors: Array, matrices: Array) -> Array:
     """A slope that is NaN spoils only what a factor other than zero takes from it."""
     is_bad = ~np.isfinite(matrices)
-    if not is_bad.any():
-        return np.matmul(vectors, matrices)
-    is_spoilt = np.matmul(vectors != 0, is_bad, dtype=np.float32) > 0
-    return np.where(is_spoilt, np.nan, vectors @ np.where(is_bad, 0, matrices))
+    product: Array = vectors @ (np.where(is_bad, 0, matrices) if is_bad.any() else matrices)
+    if is_bad.any():
+        product[np.matmul(vectors != 0, is_bad, dtype=np.float32) > 0] = np.nan
+    return product

@@ -34,6 +34,7 @@ class Findings:
     stairs: Place | None = None
     #: Real steps in many inputs give the first slope, and complex steps or the pattern the second.
     contradiction: tuple[Place, float, float] | None = None
+    is_sparse: bool = False
     #: The elements in which some line had no finite value at any step.
     failed: set[int] = field(default_factory=set)
 
@@ -158,12 +159,10 @@ class Slopes:
         """Adds a block to what is known of each result and line."""
         lines, slope, bend = self.lines, first.slope, first.bend
         if (is_bad := ~np.isfinite(slope)).any():
-            is_bad_entry = is_bad & lines.per_slope(
-                self.is_moved | ~self.has_value.any(1)[:, None], colours
-            )
-            slope[is_bad] = np.where(is_bad_entry, np.nan, 0)[is_bad]
+            is_lost = is_bad & lines.per_slope(lines.reach.first > 0, colours)
+            slope[is_bad] = np.where(is_lost, np.nan, 0)[is_bad]
             self.has_failed |= (
-                lines.largest_per_line(is_bad_entry & self.has_value[:, None], colours) > 0
+                lines.largest_per_line(is_lost & self.has_value[:, None], colours) > 0
             )
             slope = np.where(is_bad, 0, slope)
             bend = None if bend is None else np.where(is_bad, 0, bend)
@@ -257,7 +256,7 @@ class Slopes:
         element, _, result = (int(index[at]) for index in found.place)
         offsets = np.zeros_like(lines.reach.size)
         offsets[element, found.line[at]] = 1
-        inputs = np.flatnonzero(lines.per_input(offsets)[element])
+        inputs = lines.around.inputs[0, lines.per_input(offsets)[element] != 0]
         return Place(int(lines.around.elements[element]), inputs, result)
 
     def _predict_anew(self, found: Found, old_slopes: Array, joint_error: Array) -> None:
@@ -295,6 +294,7 @@ class Slopes:
                 return
         at = differs.argmax()
         slopes = float(real.slope[at]), float(self.predicted[rows][at])
+        self.findings.is_sparse = self.lines.colouring is not None
         self.findings.contradiction = self._place(found, differs, line), *slopes
 
 

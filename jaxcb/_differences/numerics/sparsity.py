@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -52,6 +52,26 @@ class Pattern:
     @property
     def size(self) -> int:
         return len(self.rows)
+
+    @remembered
+    def colouring(self) -> Colouring:
+        return Colouring(self)
+
+    @remembered
+    def with_blocks(
+        self, shape: tuple[int, int], blocks: tuple[tuple[int, int, Any], ...]
+    ) -> Pattern:
+        """A larger matrix, from triples of a first row, a first column and a block.
+
+        A block is a pattern, or the shape of a full one. This pattern only keeps the result.
+        """
+        rows, columns = [], []
+        for top, left, block in blocks:
+            is_sparse = isinstance(block, Pattern)
+            own = (block.rows, block.columns) if is_sparse else np.indices(block).reshape(2, -1)
+            rows.append(top + own[0])
+            columns.append(left + own[1])
+        return Pattern.of(shape, np.concatenate(rows), np.concatenate(columns))
 
     @remembered
     def block(self, rows: range, columns: range, row_parts: int, column_parts: int) -> Pattern:
@@ -100,27 +120,39 @@ def colour_columns(shape: tuple[int, int], rows: Indices, columns: Indices) -> I
 
 
 class Colouring:
-    """Inputs of one colour share no result. One that the pattern is silent on has its own."""
+    """Inputs of one colour share no result."""
 
-    def __init__(self, pattern: Pattern, is_dense: np.ndarray[Any, Any]) -> None:
+    def __init__(self, pattern: Pattern) -> None:
+        self.shape, self._rows, self._columns = pattern.shape, pattern.rows, pattern.columns
         self.colour = colour_columns(pattern.shape, pattern.rows, pattern.columns)
-        self._sparse_count = int(self.colour.max(initial=-1)) + 1
-        self._dense = np.flatnonzero(is_dense)
-        self.count = self._sparse_count + len(self._dense)
-        self.colour[self._dense] = range(self._sparse_count, self.count)
-        order = np.argsort(self.colour[pattern.columns], kind="stable")
-        self._rows, self._columns = pattern.rows[order], pattern.columns[order]
-        self._colours, self._height = self.colour[self._columns], pattern.shape[0]
-        self._last: tuple[slice, Indices] | None = None
+        self.count = int(self.colour.max(initial=-1)) + 1
+        self._order = np.argsort(self.colour[pattern.columns], kind="stable")
+        self._ends = np.searchsorted(self.colour[self._columns[self._order]], range(self.count + 1))
+        self._last: tuple[slice, Entries] | None = None
 
-    def owners(self, colours: slice) -> Indices:
-        """For each of these colours and each result, the input that moves it, or -1."""
+    @property
+    def size(self) -> int:
+        return len(self._rows)
+
+    def entries(self, colours: slice) -> Entries:
         if (last := self._last) and last[0] == colours:
             return last[1]
-        owners = np.full((colours.stop - colours.start, self._height), -1)
-        own = slice(*np.searchsorted(self._colours, [colours.start, colours.stop]))
-        owners[self._colours[own] - colours.start, self._rows[own]] = self._columns[own]
-        dense = np.arange(max(colours.start, self._sparse_count), colours.stop)
-        owners[dense - colours.start] = self._dense[dense - self._sparse_count, None]
-        self._last = colours, owners
-        return owners
+        own = self._order[self._ends[colours.start] : self._ends[colours.stop]]
+        rows, columns = self._rows[own], self._columns[own]
+        places = (self.colour[columns] - colours.start) * self.shape[0] + rows
+        owners = np.full((colours.stop - colours.start, self.shape[0]), -1)
+        owners.put(places, columns)
+        self._last = colours, Entries(own, rows, columns, places, owners)
+        return Entries(own, rows, columns, places, owners)
+
+
+class Entries(NamedTuple):
+    """Those of some colours."""
+
+    #: Among all those of the pattern.
+    positions: Indices
+    rows: Indices
+    columns: Indices
+    #: In the flattened `owners`, which has the input that moves each result in each colour, or -1.
+    places: Indices
+    owners: Indices

@@ -5,15 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxcb._autodiff.differences import flat
+from jaxcb._autodiff import flat
 from jaxcb._base import dtypes
 from jaxcb._model.native_function import NativeFunction
 from jaxcb._model.operation import Call, Callee, Port
-from jaxcb._primitive.masking import bind_where
 
 _OTHERWISE = 'use method="central"'
 
@@ -52,13 +49,3 @@ def on_complex(call: Call, operands: Collection[int], live: Collection[int]) -> 
             for index, port in enumerate(call.results)
         ),
     )
-
-
-def imaginary_parts(
-    call: Call, operands: Sequence[jax.Array], mask: jax.Array, batch_rank: int
-) -> list[jax.Array]:
-    pairs = zip(operands, call.operands, strict=True)
-    operands = [x.astype(port.dtype) if port.is_inexact else x for x, port in pairs]
-    results = bind_where(call, operands, mask, batch_rank)
-    # A value that is NaN has no slope, whatever its imaginary part.
-    return [jnp.where(jnp.isnan(y), jnp.nan, y.imag) for y in results]

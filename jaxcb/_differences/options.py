@@ -8,8 +8,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from jaxcb._autodiff.differences.sparsity import Pattern
 from jaxcb._base.dtypes import DType
+from jaxcb._differences.numerics.sparsity import Pattern
 from jaxcb._model.operation import Port
 from jaxcb._model.parameters import Label, Parameters
 from jaxcb._tracing.arguments import Argument
@@ -84,6 +84,11 @@ def checked_bounds(name: str, bounds: Any) -> Bounds:
         raise ValueError(f"{has}, which looks like a pair for each value. {remedy}")
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise ValueError(f"{has}, which is not a pair. {remedy}")
+    if all(isinstance(item, tuple | list) and len(item) == 2 for item in bounds):
+        raise ValueError(
+            f"{has}, which could be (lower, upper) or a pair for each of two values. Say which, "
+            "with arrays: (np.array([lower0, lower1]), np.array([upper0, upper1]))."
+        )
     lower, upper = map(_limits, bounds, (-np.inf, np.inf))
     if lower is None or upper is None or np.isnan(lower).any() or np.isnan(upper).any():
         raise ValueError(f"{has}, which are not all real numbers. {remedy}")
@@ -101,6 +106,9 @@ def checked_bounds(name: str, bounds: Any) -> Bounds:
 def checked_pattern(name: str, sparsity: Any) -> Pattern:
     if hasattr(sparsity, "tocoo") and sparsity.ndim == 2:
         # A stored zero is an entry, unless it only fills up a block.
+        if sparsity.format == "dia":  # Its conversions drop zeros.
+            sparsity = sparsity.copy()
+            sparsity.data = np.ones_like(sparsity.data)
         entries = sparsity.tocoo()
         places = sparsity.nonzero() if sparsity.format == "bsr" else (entries.row, entries.col)
         return Pattern.of(sparsity.shape, *places)

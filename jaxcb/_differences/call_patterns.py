@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from jaxcb._autodiff.differences import flat
-from jaxcb._autodiff.differences.sparsity import Pattern
+from jaxcb._autodiff import flat
+from jaxcb._differences.numerics.sparsity import Pattern
 from jaxcb._model import nodes
 from jaxcb._tracing.arguments import Argument
 from jaxcb._tracing.origin import TracedCall
