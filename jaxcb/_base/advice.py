@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 
 # Not per thread, since XLA picks the thread.
-_listeners: dict[object, dict[str, None]] = {}
+_listeners: dict[object, dict[str, str]] = {}
 
 
 class Adviser:
@@ -17,14 +17,14 @@ class Adviser:
     def warn(self, topic: str, message: str) -> None:
         if listeners := list(_listeners.values()):
             for heard in listeners:
-                heard[message] = None
+                heard[message] = topic
         elif self._given.setdefault(topic, first := object()) is first:  # Atomic, among threads.
             warnings.warn(message, stacklevel=2)
 
 
 @contextlib.contextmanager
-def collecting() -> Iterator[dict[str, None]]:
-    """Gathers the messages in place of the warnings, also those that were given before."""
+def collecting() -> Iterator[dict[str, str]]:
+    """Gathers the topics by message in place of the warnings, also those given before."""
     key = object()
     try:
         yield _listeners.setdefault(key, {})

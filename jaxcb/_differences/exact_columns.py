@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -60,7 +61,8 @@ class ExactColumnsRule(DeferredRule):
             live=live,
             passes=tuple(point.passes.items()),
         )
-        columns = _Columns(call, forward, stepped, self.differences.can_batch(call, wanted))
+        is_direction = tuple(axis in point.direction_axes for axis in range(point.batch_rank))
+        columns = _Columns(call, forward, stepped, self.differences.can_batch(call, wanted), is_direction)
         operands = [*forward.point_operands(point), *cotangents.values()]
         return dict(zip(wanted, primitive.bind(columns, operands, point.batch_rank), strict=True))
 
@@ -73,6 +75,8 @@ class _Columns(Derivative, Driver):
     forward: Jacobian
     stepped: tuple[SteppedOperand, ...]
     is_batched: bool
+    #: For each batch axis, whether the forward pass lacks it.
+    is_direction: tuple[bool, ...]
 
     def __str__(self) -> str:
         return f"columns({self.forward})"
@@ -127,6 +131,7 @@ class _Columns(Derivative, Driver):
         operands += [x.astype(port.dtype) for x, port in zip(tangents, group.ports, strict=True)]
         inputs = [self.stepped.index(own) for own in group.stepped]
         forward = self.forward.restricted(inputs, range(len(self.forward.live)))
+        forward = dataclasses.replace(forward, is_direction=(True,) * len(new) + self.is_direction)
         pushed = evaluate(
             forward, operands, Request(len(new) + batch.rank, None, (), request.is_tolerant)
         )

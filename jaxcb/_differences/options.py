@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -84,11 +84,6 @@ def checked_bounds(name: str, bounds: Any) -> Bounds:
         raise ValueError(f"{has}, which looks like a pair for each value. {remedy}")
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise ValueError(f"{has}, which is not a pair. {remedy}")
-    if all(isinstance(item, tuple | list) and len(item) == 2 for item in bounds):
-        raise ValueError(
-            f"{has}, which could be (lower, upper) or a pair for each of two values. Say which, "
-            "with arrays: (np.array([lower0, lower1]), np.array([upper0, upper1]))."
-        )
     lower, upper = map(_limits, bounds, (-np.inf, np.inf))
     if lower is None or upper is None or np.isnan(lower).any() or np.isnan(upper).any():
         raise ValueError(f"{has}, which are not all real numbers. {remedy}")
@@ -100,7 +95,23 @@ def checked_bounds(name: str, bounds: Any) -> Bounds:
         ) from None
     if is_crossed.any():
         raise ValueError(f"{has}, with a lower bound above the upper. Give (lower, upper).")
+    if _could_be_pairs(bounds):
+        raise ValueError(
+            f"{has}, which could be (lower, upper) or a pair for each of two values. Say which, "
+            "with arrays: (np.array([lower0, lower1]), np.array([upper0, upper1]))."
+        )
     return Bounds(lower, upper)
+
+
+def _could_be_pairs(bounds: Sequence[Any]) -> bool:
+    """As `scipy.optimize.minimize` takes them."""
+
+    def is_pair(item: Any) -> bool:
+        if not isinstance(item, tuple | list) or np.shape(np.array(item, object)) != (2,):
+            return False
+        return isinstance(item, tuple) or None in item or item[0] < item[1]
+
+    return all(map(is_pair, bounds))
 
 
 def checked_pattern(name: str, sparsity: Any) -> Pattern:

@@ -66,6 +66,7 @@ class Layout:
     def read(self, words: Array) -> Array:
         return np.ascontiguousarray(words).view(self.fields)[..., 0]
 
+    @np.errstate(invalid="ignore")
     def is_for_primals(self, record: Array, operands: Sequence[Array]) -> Array:
         """Where two branches call one function, the record may be one's and the primals not."""
         found, slack = _summaries(operands[: self.operands], record.ndim)
@@ -104,10 +105,13 @@ class Record(Derivative):
     def expand(self, operands: Sequence[jax.Array], batch_rank: int) -> Sequence[jax.Array]:
         # As an operand, an element's place is still known after the batch has been sharded.
         depth, batch = self.layout.depth, primitive.batch_shape(operands, batch_rank)
-        places = jnp.moveaxis(jnp.indices(batch[batch_rank - depth :], np.uint32), 0, -1)
-        places = jnp.expand_dims(places, range(batch_rank - depth))
+        shape = ((1,) * depth + batch)[batch_rank:]
+        places = np.moveaxis(np.indices(shape, np.uint32), 0, -1)
+        places = places.reshape(*((1,) * batch_rank + shape)[depth:], depth)
         recording = _Recording(self.callee, self.layout)
-        return primitive.bind(recording, [*operands, *[places] * bool(depth)], batch_rank)
+        return primitive.bind(
+            recording, [*operands, *[jnp.asarray(places)] * bool(depth)], batch_rank
+        )
 
 
 @dataclass(frozen=True)

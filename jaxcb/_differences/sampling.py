@@ -58,7 +58,8 @@ class Sampling:
         is_tolerant = is_searching or self._request.is_tolerant
 
         def function(elements: Array, points: Array) -> Array:
-            values = self._values(elements, group, points, is_tolerant)
+            distinct, copies = self._distinct(elements, points)
+            values = self._values(elements[distinct], group, points[distinct], is_tolerant)[copies]
             for at in np.flatnonzero(np.isnan(values[:, 0])):
                 failures[elements[at]] = points[at].copy()
             return values
@@ -84,6 +85,16 @@ class Sampling:
         report(
             str(operation.call), findings, scheme.method, group.ports, results, operation.adviser
         )
+
+    def _distinct(self, elements: Array, points: Array) -> tuple[Array | slice, Array | slice]:
+        """An outer difference brings the same point once for each (co)tangent."""
+        if not self._is_nested or self._batch.size == 1:
+            return slice(None), slice(None)
+        varying = [x for x in self._operands if len(x) > 1]
+        parts = (self._members[0][elements], points, *(x[elements] for x in varying))
+        keys = np.hstack([np.ascontiguousarray(x).reshape(len(points), -1).view("u1") for x in parts if x.size])
+        _, distinct, copies = np.unique(keys.view(f"V{keys.shape[1]}")[:, 0], True, True)
+        return distinct, copies
 
     def _limits(self, own: SteppedOperand) -> tuple[Array, list[Array]]:
         """An operand's vectors; and its epsilon, modulus, scale and bounds in the same shape."""

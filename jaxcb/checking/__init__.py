@@ -61,5 +61,6 @@ def check(f: BufferCallback, /, *args: Any, **kwargs: Any) -> Report:
                 lines += gradients.check_rules(subject)
     except CallbackError as error:
         raise AssertionError(str(error)) from error
-    lines += [f"warning: {message}" for message in warnings]
+    # A derivative that is NaN has a line already.
+    lines += [f"warning: {text}" for text, topic in warnings.items() if "unsteady" not in topic]
     return Report(callback.__name__, tuple(lines))

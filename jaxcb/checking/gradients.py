@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -19,10 +18,10 @@ from jaxcb._autodiff.value_and_jacobian import ValueAndJacobianRule
 from jaxcb._base import dtypes
 from jaxcb._differences.options import for_argument
 from jaxcb._differences.rule import FiniteDifferenceRule
-from jaxcb.checking import slopes
 from jaxcb.checking.consistency import check_vmap
 from jaxcb.checking.patterns import check_pattern
-from jaxcb.checking.slopes import Slope
+from jaxcb.checking.slopes import Reference, Slope
+from jaxcb.checking.steps import advise_on_steps, doubt_tolerance
 from jaxcb.checking.subject import Subject, Wide, distance, norm, size_of, unless_it_raises, widen
 
 #: How far the slope of an adaptive solver, at SciPy's default tolerance, may be from the exact one.
@@ -43,6 +42,7 @@ def check_rules(subject: Subject) -> Iterator[str]:
         # Reverse mode takes its columns from an exact JVP, so then no step is taken.
         takes_steps = isinstance(used[0], FiniteDifferenceRule)
         pattern = differences and for_argument(differences.patterns, argument)
+        references = []
         for operand in subject.inexact(argument.operands):
             name = subject.leaves[operand].name
             if not (forward or reverse or differences):
@@ -51,12 +51,16 @@ def check_rules(subject: Subject) -> Iterator[str]:
             here = _Derivative(subject, operand, forward, reverse)
             if forward or reverse:
                 yield from _check_operand(here, subject, operand, forward, reverse)
+            if pattern and used[0]:
+                directions = here.reference.random_directions
+                yield check_pattern(subject, argument, operand, pattern, directions)
             if differences and takes_steps:
                 yield from here.check_differences(differences)
+                references.append(here.reference)
             elif not (differences or (forward and reverse)):
                 yield f"skipped: {name} has no def_{'vjp' if forward else 'jvp'}"
-            if pattern and used[0]:
-                yield check_pattern(subject, argument, operand, pattern, here.directions)
+        if differences and references:
+            yield from advise_on_steps(subject, argument, differences, references)
 
 
 def _check_operand(
@@ -90,7 +94,8 @@ class _Derivative:
         # JAX transposes its own code, which leaves nothing to test.
         self._reverse = None if isinstance(reverse, JaxJvpRule | ValueAndJacobianRule) else reverse
         self._x, self._name = subject.values[operand], subject.leaves[operand].name
-        self.directions, self._slopes = slopes.estimate(subject, operand)
+        self.reference = Reference(subject, operand)
+        self.directions, self._slopes = self.reference.directions, self.reference.slopes
         #: For each rule and result that differ only a little: by what factor, and the error.
         self.near_misses: dict[tuple[Rule, int], tuple[float, AssertionError]] = {}
 
@@ -112,11 +117,14 @@ class _Derivative:
 
     def check_differences(self, rule: FiniteDifferenceRule) -> Iterator[str]:
         """In forward mode alone: reverse mode takes the same steps, but one value at a time."""
-        source = "differences whose step was searched for"
+        source, function = (
+            "differences whose step was searched for",
+            self._subject.varying([self._operand]),
+        )
         is_complex = rule.method == "complex"
         remedy = (
-            f"Give scale=, the size of a change that matters in {self._name}; for a noisy "
-            "function, raise step=."
+            f"Give scale=, the size of a change that matters in {self._name}; or leave out step=, "
+            "and jaxcb searches for one."
         )
         cause = (
             "The function is not analytic, as complex steps need. Replace abs, conj, .real and "
@@ -124,13 +132,15 @@ class _Derivative:
             if is_complex
             else f"Its step is unfit. {remedy}"
         )
+        push = jax.vmap(lambda direction: jax.jvp(function, [self._x], [direction])[1])
+        find = functools.partial(push, jnp.stack(self.directions))
+        found = find() if is_complex else unless_it_raises(find)
         for result, slope in self._slopes.items():
-            find = functools.partial(self._jvps, result, self.directions)
-            tangents = find() if is_complex else unless_it_raises(find)
+            tangents = widen(found[result]) if found else None
             is_defined = np.isfinite(widen(self._subject.results[result]))
-            # Where the slope is zero, the error of a difference is in proportion to the bend.
-            scale = size_of(slope.value) + (0 if is_complex else slope.bend)
-            allowed = slope.error + 2 * self._tolerance(result) * scale
+            allowed = slope.error + 2 * self._tolerance(result) * size_of(slope.value)
+            # Where the slope is zero, the error of a real difference is in proportion to the bend.
+            allowed += 0 if is_complex else 1e-3 * size_of(slope.value) + slope.bend
             if tangents is None or (is_defined & ~np.isfinite(tangents)).any():
                 yield self._at_edge(rule, result)
             elif kink := self._at_kink(rule, result):
@@ -143,12 +153,12 @@ class _Derivative:
 
     def _at_edge(self, rule: Rule, result: int) -> str:
         return (
-            f"warning: def_{rule.kind} {self._where(result)} steps out of the function's domain, "
-            "and gives no derivative here. Give bounds=, which keeps the steps inside"
+            f"warning: def_{rule.kind} {self._where(result)} gives no derivative here, as at a jump "
+            "or at the end of the function's domain. There, give bounds=, which keeps steps inside"
         )
 
     def _at_kink(self, rule: Rule, result: int) -> str | None:
-        if not slopes.has_kink(self._subject, self._operand, self.directions, result):
+        if not self._slopes[result].is_kink:
             return None
         return (
             f"warning: def_{rule.kind} {self._where(result)} is at a kink, where the slopes on the "
@@ -258,7 +268,7 @@ class _Derivative:
         return f"{of}in {self._name}"
 
     def _passed(self, rule: Rule, result: int, reference: Slope, source: str) -> str:
-        if not np.isfinite(reference.value).all() or math.isinf(reference.error):
+        if not np.isfinite(reference.value).all():
             return (
                 f"inconclusive: def_{rule.kind} {self._where(result)}, since {source} are not "
                 "finite here; try other arguments, or at the edge of a domain give "
@@ -286,6 +296,8 @@ class _Derivative:
         failure = self._failure(rule, result, source, found, expected, cause)
         difference = distance(found, expected) / (max(size_of(expected), size) or np.nan)
         if not difference <= _SOLVER_TOLERANCE:
+            if source == _DIFFERENCES and (doubt := doubt_tolerance(self._name, self.reference)):
+                return doubt
             raise failure
         self.near_misses[rule, result] = _factor(found, expected), failure
         return (

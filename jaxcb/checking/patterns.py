@@ -74,14 +74,20 @@ def _cause_of_change(
     """One of the columns whose movement changes the row, found by halving."""
     x = subject.values[operand]
     step = subject.tolerance(x, *subject.results)
-    values = np.abs(_flat(subject, {i: widen(subject.results[i]) for i in subject.inexact_results}))
+    values = _flat(subject, {i: widen(subject.results[i]) for i in subject.inexact_results})
     # An FFT, for one, spreads the rounding of every result over the others.
-    rounding = step**3 * 16 * np.max(values, initial=0, where=np.isfinite(values))
+    rounding = step**3 * 16 * np.max(abs(values), initial=0, where=np.isfinite(values))
 
     def change(moved: Indices) -> float:
         offset = np.zeros_like(direction)
         offset[moved] = step * direction[moved]
-        return float(abs(_flat(subject, subject.changes(operand, offset.reshape(x.shape)))[row]))
+        found = subject.results_at(operand, widen(x)[None] + offset.reshape(x.shape))
+        return float(
+            abs(
+                _flat(subject, dict(zip(subject.inexact_results, found, strict=True)))[row]
+                - values[row]
+            )
+        )
 
     if not (columns.size and change(columns) > rounding + step**2 * terms):
         return None

@@ -1,20 +1,28 @@
-"""Directional derivatives by differences, with a step and an error found from the data."""
+"""Directional derivatives from a search for the step, which is what rules are compared with."""
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxcb.checking.subject import Subject, Wide, distance, size_of, widen
+from jaxcb._autodiff import flat
+from jaxcb._differences import vectors
+from jaxcb._differences.numerics.lines import Lines, Neighbourhood
+from jaxcb._differences.numerics.search import Search
+from jaxcb._differences.numerics.steps import Scheme, parabola, reach_of
+from jaxcb._model.operation import Port
+from jaxcb.checking.subject import Subject, Wide, norm, size_of, widen
 
-_DIRECTIONS = 3
-_FIRST_STEP, _STEP_RATIO = 1 / 16, 4
+_RANDOM_DIRECTIONS = 3
+#: An operand with no more values than this has a direction for each.
+_FEW_VALUES = 8
 _SAFETY_FACTOR = 10
+_LONG_STEP = 0.01
 
 
 @dataclass(frozen=True)
@@ -24,145 +32,131 @@ class Slope:
     value: Wide
     #: A bound on the norm of its error.
     error: float
-    #: How much it changes over the length of the directions.
+    #: How much it changes over the step that gave it.
     bend: float = 0
-
-    @property
-    def relative_error(self) -> float:
-        size = size_of(self.value)
-        return self.error / size if size else math.inf
-
-    @property
-    def is_resolved(self) -> bool:
-        return self.relative_error < 0.2
+    is_kink: bool = False
+    is_steady: bool = True
 
     @property
     def is_conclusive(self) -> bool:
         """It is also if it is zero, at a point from which the function clearly moves away."""
         size = size_of(self.value)
-        return self.is_resolved or not size or size + self.error < self.bend / 500
+        is_resolved = self.error < 0.2 * size or not size or size + self.error < self.bend / 10
+        return is_resolved and self.is_steady
 
 
-def estimate(subject: Subject, operand: int) -> tuple[list[jax.Array], dict[int, Slope]]:
-    """Returns random directions for an operand, and the slope of each result along them."""
-    x = subject.values[operand]
-    size = np.abs(np.nan_to_num(widen(x)))
-    # Steps in proportion to each value stay within the domain of log(x), and are too small to
-    # show anything of exp(x) near 0.
-    scales = [np.where(size == 0, 1, size)]
-    if np.max(scales[0], initial=0) < 1:
-        scales.append(np.ones_like(size))
+class Reference:
+    """The slopes of every floating result in one operand."""
 
-    attempts = []
-    for scale in scales:
-        directions = [_direction(subject, operand, scale) for _ in range(_DIRECTIONS)]
-        slopes = _best_slopes(subject, operand, directions)
-        attempts.append(([subject.cast(direction, x) for direction in directions], slopes))
-        if all(slope.relative_error < 0.01 for slope in slopes.values()):
-            break
+    def __init__(self, subject: Subject, operand: int) -> None:
+        self._subject, self._operand, x = subject, operand, subject.values[operand]
+        self._port = Port("", x.shape, widen(x).dtype)
+        results = [widen(subject.results[index]) for index in subject.inexact_results]
+        self._result_ports = [Port("", y.shape, y.dtype) for y in results]
+        with np.errstate(all="ignore"):
+            around = self._neighbourhood(vectors.flatten(results, 0)[None])
+            self.sizes = around.reach.size[0]
+            self._lengths = np.minimum(self.sizes, 10 * around.reach.longest[0])
+            self._random = self._random_directions(around)
+            self._is_by_value = 0 < flat.width(self._port) <= _FEW_VALUES
+            along = np.diag(self._lengths) if self._is_by_value else self._random
+            along = vectors.flatten([widen(jnp.stack(self._as_operands(along)))], 1)
+            around = around[np.zeros(len(along), int)]
+            self._lines = Lines.along(around, along, np.zeros(along.shape, int))
+            self.directions = self._as_operands(along)
+            self._search()
 
-    def doubt(slope: Slope) -> tuple[float, bool]:
-        return min(slope.relative_error, 1), not (slope.is_conclusive and slope.bend)
+    @property
+    def random_directions(self) -> list[jax.Array]:
+        return self._as_operands(self._random)
 
-    return min(attempts, key=lambda a: tuple(np.sum([*map(doubt, a[1].values())], 0)))
+    def _neighbourhood(self, value: Wide) -> Neighbourhood:
+        subject, given = self._subject, self._subject.values[self._operand]
+        x, parts = vectors.flatten([widen(given)], 0)[None], flat.parts(self._port)
+        modulus, below, above = (
+            np.repeat(own.ravel(), parts)[None]
+            for own in (abs(widen(given)), *subject.room(self._operand))
+        )
+        epsilon = subject.epsilon(given, *subject.results)
+        scheme = Scheme("central", epsilon, float(jnp.finfo(given.dtype).tiny))
+        resolution = np.full_like(x, subject.epsilon(given))
+        known = np.nan_to_num(x, posinf=0, neginf=0)
+        limits = {"lower": known - below, "upper": known + above, "scale": np.array(np.nan)}
+        reach = reach_of(x, scheme, modulus=modulus, resolution=resolution, **limits)
 
+        def function(_: Wide, points: Wide) -> Wide:
+            (moved,) = vectors.unflatten(points, [self._port])
+            return vectors.flatten(subject.results_at(self._operand, moved), 1)
 
-def has_kink(subject: Subject, operand: int, directions: list[jax.Array], result: int) -> bool:
-    """Whether the slopes on the two sides differ by an amount that a shorter step keeps."""
-    x, y = subject.values[operand], subject.results[result]
-    step = 2.0 ** math.ceil(math.log2(subject.tolerance(x, y)))
-    wide = [widen(direction) for direction in directions]
-    inner = [np.where(_is_blocked(subject, operand, _STEP_RATIO * step * d), 0, d) for d in wide]
+        inputs = np.arange(x.size)[None]
+        return Neighbourhood(function, scheme, np.arange(1), x, value, reach, resolution, inputs)
 
-    def jump(step: float) -> Wide:
-        ahead, behind = (_changes(subject, operand, inner, s)[result] for s in (step, -step))
-        return np.asarray((ahead + behind) / step)
+    def _random_directions(self, around: Neighbourhood) -> Wide:
+        """In proportion to each value, and to the side with room where the other has little."""
+        reach, shape = around.reach, (_RANDOM_DIRECTIONS, around.x.size)
+        factors = self._subject.random.choice([-7, -6, -5, -4, 4, 5, 6, 7], shape) / 8
+        is_confined = np.minimum(reach.above, reach.below) < reach.longest
+        inwards = np.where(reach.above >= reach.below, 1, -1) * np.abs(factors)
+        return np.asarray(np.where(is_confined, inwards, factors) * self._lengths)
 
-    with np.errstate(invalid="ignore", over="ignore"):
-        fine, coarse = jump(step), jump(_STEP_RATIO * step)
-    rounding = _SAFETY_FACTOR * subject.epsilon(y) * size_of(widen(y)) / step
-    return size_of(fine) > max(rounding, 4 * distance(coarse, fine))
+    def _as_operands(self, directions: Wide) -> list[jax.Array]:
+        (stacked,) = vectors.unflatten(directions, [self._port])
+        return [self._subject.cast(own, self._subject.values[self._operand]) for own in stacked]
 
-
-def _direction(subject: Subject, operand: int, scale: Wide) -> Wide:
-    """Has few bits, so that adding a power of two times it to the operand rounds nothing."""
-    x = widen(subject.values[operand])
-
-    def part() -> Wide:
-        return np.asarray(subject.random.choice([-7, -6, -5, -4, 4, 5, 6, 7], x.shape) / 8)
-
-    below, above = subject.room(operand)
-    with np.errstate(divide="ignore"):
-        unit = np.exp2(np.floor(np.log2(np.minimum(scale, np.maximum(below, above) / _FIRST_STEP))))
-    direction = np.asarray(unit * (part() + 1j * part() if np.iscomplexobj(x) else part()))
-    inwards = np.where(above >= below, 1, -1) * np.abs(direction)
-    return np.where(_is_blocked(subject, operand, _FIRST_STEP * direction), inwards, direction)
-
-
-def _is_blocked(subject: Subject, operand: int, offset: Wide) -> Wide:
-    """Where the offset, or its opposite, would leave the bounds."""
-    return np.asarray(np.abs(offset) > np.minimum(*subject.room(operand)))
-
-
-def _best_slopes(subject: Subject, operand: int, directions: list[Wide]) -> dict[int, Slope]:
-    """For each result, the estimate that changes least when the step shrinks."""
-    x = subject.values[operand]
-    best: dict[int, Slope] = {}
-    coarser: dict[int, tuple[Wide, Wide]] = {}
-    responses: dict[int, float] = {}
-
-    def rank(slope: Slope) -> tuple[float, float]:
-        return slope.relative_error if slope.is_resolved else math.inf, slope.error
-
-    for step, finer in _differences(subject, operand, directions):
-        for index, (value, secant) in coarser.items():
-            result, own_step = subject.results[index], step * _STEP_RATIO
-            rounding = subject.epsilon(result) * size_of(widen(result)) / own_step
-            is_defined = np.broadcast_to(np.isfinite(widen(result)), value.shape)
-            change = distance(value, finer[index][0])
-            if not all(np.isfinite(v[is_defined]).all() for v in (value, finer[index][0])):
-                change = math.inf
-            else:
-                responses.setdefault(index, size_of(secant) / own_step)
-            slope = Slope(
-                np.where(is_defined, value, np.nan),
-                _SAFETY_FACTOR * (change + rounding),
-                size_of(secant - value) / own_step,
+    def _search(self) -> None:
+        lines, shape = self._lines, self._lines.around.value.shape
+        is_open = (lines.reach.first > 0)[..., None] & np.isfinite(lines.around.value)[:, None]
+        value = np.where(np.isfinite(lines.around.value), 0, np.nan)
+        error, bend, is_kink, is_unsteady = np.zeros((4, *shape))
+        step = np.broadcast_to(lines.reach.central, shape).copy()
+        if is_open.any():
+            found = Search(lines, slice(0, 1), is_open, np.zeros(shape)).run()
+            at, estimate = found.place[::2], found.estimate
+            value[at] = np.where(found.is_unsteady & ~estimate.has_failed, 0, estimate.slope)
+            error[at], step[at] = np.where(found.is_unsteady, np.inf, estimate.error), estimate.step
+            bend[at], is_kink[at] = estimate.bend, estimate.is_kink
+            is_unsteady[at] = found.is_unsteady
+        self._value, self._error, self._step = value, error, step
+        fields = (vectors.unflatten(own, self._result_ports) for own in (value, bend))
+        spans = flat.spans(map(flat.width, self._result_ports))
+        self.slopes = {
+            index: Slope(
+                slope,
+                _SAFETY_FACTOR * norm(error[:, span]),
+                size_of(change),
+                bool(is_kink[:, span].any()),
+                not is_unsteady[:, span].any(),
             )
-            best[index] = min(best.get(index, slope), slope, key=rank)
-        if best and all(s.relative_error < subject.tolerance(x) / 10 for s in best.values()):
-            break
-        coarser = finer
-    # A slope that is lost in its error says nothing of the bend, but the longest step does.
-    return {
-        index: slope
-        if slope.is_resolved
-        else dataclasses.replace(slope, bend=responses.get(index, 0))
-        for index, slope in best.items()
-    }
+            for index, slope, change, span in zip(
+                self._subject.inexact_results, *fields, spans, strict=True
+            )
+        }
 
+    @property
+    def relative_error(self) -> float:
+        error, size = norm(self._error), size_of(self._value)
+        return error / size if size else math.inf if error == math.inf else 0
 
-def _differences(
-    subject: Subject, operand: int, directions: list[Wide]
-) -> Iterator[tuple[float, dict[int, tuple[Wide, Wide]]]]:
-    """For ever shorter steps, each result's slope to second order, and its plain secant."""
-    step = _FIRST_STEP
-    smallest = min(16 * subject.epsilon(subject.values[operand]), step / _STEP_RATIO)
-    while step >= smallest:
-        is_one_sided = any(_is_blocked(subject, operand, step * d).any() for d in directions)
-        ahead = _changes(subject, operand, directions, step)
-        other = _changes(subject, operand, directions, step / 2 if is_one_sided else -step)
-        with np.errstate(invalid="ignore", over="ignore"):
-            quotients = {
-                i: ((4 * other[i] - a if is_one_sided else (a - other[i]) / 2) / step, a / step)
-                for i, a in ahead.items()
-            }
-        yield step, quotients
-        step /= _STEP_RATIO
+    @property
+    def steps(self) -> Wide | None:
+        """The best central step for each real value. None if the first one that it tried will do."""
+        best = np.take_along_axis(self._step, np.nan_to_num(abs(self._value)).argmax(1)[:, None], 1)
+        factors = (best / self._lines.reach.central)[:, 0]
+        if not (np.abs(np.log10(factors)) > 1).any():
+            return None
+        best = np.where(np.isfinite(factors), best[:, 0], np.nan)
+        return np.asarray(self._lengths * (best if self._is_by_value else 0.7 * np.nanmedian(best)))
 
-
-def _changes(
-    subject: Subject, operand: int, directions: list[Wide], step: float
-) -> dict[int, Wide]:
-    each = [subject.changes(operand, step * direction) for direction in directions]
-    return {index: np.stack([own[index] for own in each]) for index in subject.inexact_results}
+    @functools.cached_property
+    def misprediction(self) -> float:
+        """How far the slopes are from those over a step of 1%, if the function's shape cannot be why."""
+        lines = self._lines
+        with np.errstate(all="ignore"):
+            step = np.minimum(_LONG_STEP, lines.reach.longest)
+            offsets = lines.offsets(step)
+            changes = lines.around.sample([lines.move(own, slice(0, 1)) for own in offsets])
+            misfit = np.abs(parabola(*offsets, *(own[:, 0] for own in changes))[0] - self._value)
+            # The error of a difference grows with the square of its step.
+            misfit[~(misfit > 3 * self._error * np.maximum(step / self._step, 1) ** 2)] = 0
+        size = size_of(self._value)
+        return size_of(misfit) / size if size > 100 * norm(self._error) else 0

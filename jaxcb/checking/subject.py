@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from jaxcb._autodiff.rule import choose, declared
 from jaxcb._base import _compat, dtypes
-from jaxcb._base.errors import original_errors
+from jaxcb._base.errors import CallbackError, original_errors
 from jaxcb._differences.options import check_shapes, for_argument
 from jaxcb._differences.rule import FiniteDifferenceRule
 from jaxcb._model import nodes
@@ -55,7 +56,9 @@ def unless_it_raises(run: Callable[[], T]) -> T | None:
     try:
         with original_errors():
             found: T = jax.block_until_ready(run())
-    except (ArithmeticError, ValueError):
+    except CallbackError:
+        raise
+    except Exception:
         return None
     return found
 
@@ -129,15 +132,19 @@ class Subject:
         bounds = self._bounds(operand)
         return self.cast(np.clip(value, *bounds) if bounds else value, self.values[operand])
 
-    def changes(self, operand: int, offset: Wide) -> dict[int, Wide]:
-        """Those of the floating results when an operand moves; NaN if it leaves the domain."""
-        moved = self.within_bounds(operand, widen(self.values[operand]) + offset)
-        results = unless_it_raises(lambda: self.varying([operand])(moved))
-        with np.errstate(invalid="ignore", over="ignore"):
-            return {
-                i: (widen(results[i]) if results else np.nan) - widen(self.results[i])
-                for i in self.inexact_results
-            }
+    def results_at(self, operand: int, points: Wide) -> list[Wide]:
+        """The floating results for a batch of an operand's values; NaN outside the domain."""
+        function, moved = self.varying([operand]), self.within_bounds(operand, points)
+        found = None
+        if len(points) > 1 and self.callee.vmap_method is not None:
+            found = unless_it_raises(lambda: jax.vmap(function)(moved))
+        if found:
+            return [widen(found[index]) for index in self.inexact_results]
+        each = [unless_it_raises(functools.partial(function, point)) for point in moved]
+        return [
+            np.stack([widen(own[i]) if own else np.nan * widen(self.results[i]) for own in each])
+            for i in self.inexact_results
+        ]
 
     def varying(self, indices: Sequence[int], base: Sequence[jax.Array] = ()) -> FlatFunction:
         """The function of some operands, with the others held at `base` or at their values."""

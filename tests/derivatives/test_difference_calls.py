@@ -10,7 +10,7 @@ import pytest
 import scipy.sparse
 
 from jaxcb import buffer_callback
-from jaxcb._autodiff.differences import saving
+from jaxcb._differences import saving
 
 from black_box import METHODS, chain, count, recorded
 from support import Type, assert_close, random, run, to_host
@@ -18,6 +18,7 @@ from support import Type, assert_close, random, run, to_host
 pytestmark = pytest.mark.usefixtures("x64")
 
 PER_LINE = {"central": 2, "forward": 1, "complex": 1}
+VALUE_AND_CHECK = 3
 RTOL = {"central": 1e-9, "forward": 1e-6, "complex": 1e-14}
 
 
@@ -40,7 +41,7 @@ def test_a_jacobian(method, jacobian, sparsity, lines):
     (f, points), x = recorded(chain, method=method, sparsity=sparsity), random(7, float)
     found, calls = count(points, with_value(jacobian)(f), x)
     assert_close(found, jax.jit(with_value(jacobian)(twin))(x), RTOL[method])
-    assert calls == PER_LINE[method] * lines + 1
+    assert calls == PER_LINE[method] * lines + VALUE_AND_CHECK
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -48,7 +49,7 @@ def test_a_jvp(method):
     (f, points), x, v = recorded(chain, method=method), random(7, float), random(7, float, 1) - 1
     found, calls = count(points, jax.jit(lambda: jax.jvp(f, [x], [v])))
     assert_close(found, jax.jvp(twin, [x], [v]), RTOL[method])
-    assert calls == PER_LINE[method] + 1
+    assert calls == PER_LINE[method] + VALUE_AND_CHECK
 
 
 def test_forward_differences_share_a_value_that_is_wider_than_the_program():
@@ -56,13 +57,13 @@ def test_forward_differences_share_a_value_that_is_wider_than_the_program():
         f, points = recorded(chain, method="forward", compute_dtype="f8")
         found, calls = count(points, jax.jit(with_value(jax.jacrev)(f)), x := random(4))
         assert_close(found, jax.jit(with_value(jax.jacrev)(twin))(x), 1e-6)
-    assert calls == 5
+    assert calls == 4 + VALUE_AND_CHECK
 
 
 @pytest.mark.parametrize(
     ("method", "sparsity"), [("central", None), ("forward", None), ("central", np.eye(5))]
 )
-def test_one_tiny_input_in_a_batch_costs_at_most_nine_calls(method, sparsity):
+def test_one_tiny_input_in_a_batch_costs_at_most_ten_calls(method, sparsity):
     f, points = recorded(np.exp, method=method, sparsity=sparsity, vmap_method="parallel")
     x = random((3, 5), float)
     gradient = jax.jit(jax.vmap(jax.value_and_grad(lambda x: f(x).sum())))
@@ -70,7 +71,7 @@ def test_one_tiny_input_in_a_batch_costs_at_most_nine_calls(method, sparsity):
     for tiny in (1e-8, 1e-16, -1e-300):
         (_, found), calls = count(points, gradient, x.at[1, 2].set(tiny))
         assert_close(found, jnp.exp(x.at[1, 2].set(tiny)), 1e-6)
-        assert calls <= usual + 9
+        assert calls <= usual + 10
 
 
 def test_complex_steps_need_no_search():
@@ -78,7 +79,7 @@ def test_complex_steps_need_no_search():
     f, points = recorded(np.sqrt, method="complex")
     found, calls = count(points, jax.grad(lambda x: f(x).sum()), x)
     np.testing.assert_allclose(found, 0.5 / np.sqrt(x), 1e-15)
-    assert calls == 5
+    assert calls == 4 + VALUE_AND_CHECK
 
 
 def test_a_pullback_takes_its_differences_once_if_they_fit(monkeypatch):
@@ -92,7 +93,7 @@ def test_a_pullback_takes_its_differences_once_if_they_fit(monkeypatch):
         monkeypatch.setattr(saving, "_MOST_BYTES", most_bytes)
         found, calls = count(points, three_products, f)
         assert_close(found, three_products(twin), 1e-9)
-        assert calls == 1 + passes * 12
+        assert calls == 1 + passes * (12 + 2)
 
 
 def test_differences_that_nothing_uses_are_not_taken():
@@ -102,17 +103,23 @@ def test_differences_that_nothing_uses_are_not_taken():
     assert count(calls, jax.jit(lambda: jax.vjp(f, x, y)[0]))[1] == 1
     found, taken = count(calls, jax.jit(lambda: jax.grad(f, (0, 1))(x, y)[1]))
     assert_close(found, jnp.full(2, x.sum()))
-    assert taken == 4
-    assert count(calls, lambda: jax.linearize(f, x, y)[1](x, y))[1] == 3
+    assert taken == 4 + VALUE_AND_CHECK
+    assert count(calls, lambda: jax.linearize(f, x, y)[1](x, y))[1] == 2 + VALUE_AND_CHECK
 
 
 @pytest.mark.cpu_only
-def test_eight_arguments_keep_sixteen_workers_busy():
-    everyone = threading.Barrier(16, timeout=30)
-    with concurrent.futures.ThreadPoolExecutor(16) as pool:
-        f = buffer_callback(lambda *xs: (everyone.wait(), sum(xs))[1], executor=pool)
-        f.def_finite_difference(scale=1)
-        found = run(jax.jit(jax.grad(lambda xs: f(*xs))), [*random(8, float)])
+def test_eight_arguments_and_their_check_keep_eighteen_workers_busy():
+    everyone = threading.Barrier(16 + 2, timeout=30)
+
+    def total(*xs):
+        if set(map(float, xs)) != {1}:
+            everyone.wait()
+        return sum(xs)
+
+    with concurrent.futures.ThreadPoolExecutor(16 + 2) as pool:
+        f = buffer_callback(total, executor=pool)
+        f.def_finite_difference()
+        found = run(jax.jit(jax.grad(lambda xs: f(*xs))), [*jnp.ones(8)])
     np.testing.assert_allclose(found, 1)
 
 
@@ -127,7 +134,7 @@ def test_a_long_tridiagonal_map_is_never_dense():
     program = gradient(f)
     found, calls = count(points, program, x)
     assert_close(found, gradient(twin)(x), 1e-6)
-    assert calls == 4
+    assert calls == 3 + VALUE_AND_CHECK
     assert program.memory_analysis().temp_size_in_bytes < 50 * x.nbytes
 
 

@@ -14,7 +14,8 @@ from scipy.optimize._numdiff import approx_derivative
 
 import jaxcb
 from jaxcb import buffer_callback
-from jaxcb._autodiff.differences import options, sparsity
+from jaxcb._differences import options
+from jaxcb._differences.numerics import sparsity
 
 from black_box import METHODS, chain, count, recorded
 from support import VMAP_METHODS, Type, assert_close, raises_in_call, random, run, xp
@@ -75,7 +76,7 @@ def test_a_one_sided_formula_keeps_the_order_and_the_calls():
     x = jnp.array([0, 0.5, 1])
     (_, found), calls = count(points, jax.value_and_grad(f), x)
     assert_close(found, jnp.exp(x), 1e-9)
-    assert calls == 7
+    assert calls == 9
     assert is_inside(points, 0, 1)
 
 
@@ -105,7 +106,9 @@ def test_a_tangent_that_is_not_finite_leads_to_no_call():
 @pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
 def test_a_slope_that_is_not_finite_spoils_no_other(jacobian):
     f, _ = recorded(lambda x: xp().where(x < 0, np.nan, x * x), scale=1)
-    np.testing.assert_allclose(jacobian(f)(jnp.array([0.0, 2])), [[np.nan, 0], [0, 4]], 1e-9)
+    with pytest.warns(match=r"out\[0\] in x\[0\] is NaN"):
+        found = run(jacobian(f), jnp.array([0.0, 2]))
+    np.testing.assert_allclose(found, [[np.nan, 0], [0, 4]], 1e-9)
 
 
 @pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
@@ -130,7 +133,7 @@ def test_options_by_name_with_pytrees_and_complex_values(jacobian):
 
     found, taken = count(calls, derivatives, f)
     assert_close(found, derivatives(model), 1e-8)
-    assert taken == 1 + 2 * (2 + 1)
+    assert taken == 3 + 2 * (2 + 1)
 
 
 @pytest.mark.parametrize("kind", ["csr", "csc", "coo", "dia", "lil", "dok", "bsr", "dense", "list"])
@@ -200,6 +203,8 @@ def test_a_failed_complex_step_is_nan():
         ({"bounds": (0, 1, 2)}, "not a pair"),
         ({"bounds": 0}, "not a pair"),
         ({"bounds": [(0, 1), (0, 1)]}, "a pair for each value"),
+        ({"bounds": ((0, 1), (0, 2))}, "or a pair for each of two values"),
+        ({"bounds": [[0, 1], [0, None]]}, "or a pair for each of two values"),
         ({"bounds": (np.nan, None)}, "not all real numbers"),
         ({"bounds": (1j, None)}, "not all real numbers"),
         ({"bounds": (np.zeros(2), np.ones(3))}, r"shapes \(2,\) and \(3,\)"),
@@ -234,10 +239,11 @@ def test_what_does_not_fit_a_call_is_refused_before_it_runs(derivative, given, d
 
 def test_the_options_survive_pickling():
     f = buffer_callback(np.sqrt, signature="(n)->(n)")
-    diagonal = scipy.sparse.csr_array(np.diag([1, 1, 0]))
+    diagonal = scipy.sparse.csr_array(np.eye(3))
     f.def_finite_difference(method="complex", bounds=([1, 0, 0], [1, 9, 9]), sparsity=diagonal)
+    diagonal.indices[:] = 0  # Too late to count.
     found = jax.jacrev(pickle.loads(pickle.dumps(f)))(jnp.array([1.0, 4, 4]))
-    np.testing.assert_allclose(found, np.diag([0, 0.25, 0]), 1e-15)
+    np.testing.assert_allclose(found, np.diag([0, 0.25, 0.25]), 1e-15)
 
 
 @pytest.mark.cpu_only

@@ -61,10 +61,10 @@ def test_the_number_of_calls(mode):
     f = black_box(lambda x, y: (calls.append(1), (x * x).sum() * y.sum())[1], Type((), "f4"))
     x, y = random(5), random(100)
     run(mode(lambda x, y: jax.jvp(f, (x, y), (x, y))), x, y)
-    assert len(calls) == 1 + 2
+    assert len(calls) == 1 + 2 + 2
     calls.clear()
     run(mode(jax.value_and_grad(f)), x, y)
-    assert len(calls) == 1 + 2 * x.size
+    assert len(calls) == 1 + 2 * x.size + 2
 
 
 def test_zero_tangents_inplace_and_signature():
@@ -138,11 +138,11 @@ def test_one_value_that_is_not_finite_spoils_no_other():
     np.testing.assert_allclose(jax.jvp(differenced(np.square), [x], [v])[1], [np.nan, 8], 1e-3)
 
 
-def test_a_random_direction_takes_two_calls():
+def test_a_random_direction_takes_two_calls_and_its_check():
     calls = []
     f = differenced(lambda x: (calls.append(1), np.sin(x))[1])
     run(jax.jvp, f, [random(1000)], [np.random.default_rng(0).normal(size=1000).astype("f4")])
-    assert len(calls) == 1 + 2
+    assert len(calls) == 1 + 2 + 2
 
 
 @pytest.mark.usefixtures("x64")
@@ -168,8 +168,8 @@ def test_a_wrong_scale():
 @pytest.mark.usefixtures("x64")
 def test_check_names_scale_when_the_step_is_unfit():
     with pytest.raises(AssertionError, match=r"def_finite_difference in x .* Give scale="):
-        check(differenced(np.sin), 1e6)
-    assert "ok: def_finite_difference" in str(check(differenced(np.sin, scale=1), 1e6))
+        check(differenced(np.sin, step=1e-5), 1e6)
+    assert "ok: def_finite_difference" in str(check(differenced(np.sin, step=1e-5, scale=1), 1e6))
 
 
 def test_in_an_x64_block_inside_jit():

@@ -96,12 +96,17 @@ def test_a_vectorised_function_gets_many_points_at_once(size, most_calls):
 
 @pytest.mark.cpu_only
 def test_a_parallel_function_is_differenced_on_the_pool():
-    pair = threading.Barrier(2, timeout=30)
-    f = buffer_callback(
-        lambda x: (pair.wait(), x.sum())[1], signature="(n)->()", vmap_method="parallel"
-    )
+    pair, x = threading.Barrier(2, timeout=30), random((2,), float)
+    centre = np.array(x)
+
+    @buffer_callback(signature="(n)->()", vmap_method="parallel")
+    def f(x):
+        if (x != centre).any():
+            pair.wait()
+        return x.sum()
+
     f.def_finite_difference()
-    assert_close(run(jax.jit(jax.grad(f)), random((2,), float)), jnp.ones(2))
+    assert_close(run(jax.jit(jax.grad(f)), x), jnp.ones(2))
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -131,8 +136,8 @@ def test_a_second_derivative_that_grows_near_zero(method):
 @pytest.mark.parametrize(
     ("method", "outer", "calls"),
     [
-        ("central", jax.jacfwd, 1 + (2 * 5 + 1) * (2 * 3 + 1)),
-        ("forward", jax.jacrev, 1 + (5 + 1) * (2 * 3 + 1)),
+        ("central", jax.jacfwd, 1 + (2 * 5 + 3) * (2 * 3 + 3)),
+        ("forward", jax.jacrev, 1 + (5 + 3) * (2 * 3 + 3)),
     ],
 )
 def test_a_hessian_with_bounds_and_sparsity(method, outer, calls):
@@ -163,4 +168,4 @@ def test_a_tiny_input_costs_only_its_own_calls_of_an_exact_rule():
     x = random(20, float).at[3].set(1e-30)
     found, taken = count(calls, jax.jit(jax.hessian(lambda x: f(x).sum())), x)
     assert_close(found, jnp.diag(jnp.exp(x)), 1e-8)
-    assert taken <= 2 * 20 + 9
+    assert taken <= 2 * 20 + 3 + 9

@@ -4,7 +4,7 @@ A *rung* is a second-order difference at one step. Two neighbouring rungs that l
 are *steady*. Noise spoils short steps and the function's own shape spoils long ones, so the misfit
 of neighbours has a valley. The rule looks for that valley, and then for its floor.
 
-Arrays have a column for each slope. Their rows are the rungs from short to long, or else the *gaps*:
+Arrays have a column for each slope. Their rows are the rungs from short to long, or the *gaps*:
 one between each two rungs, and one beyond each end.
 """
 
@@ -70,6 +70,7 @@ class Estimate(NamedTuple):
     step: Array
     #: Half of the difference between the slopes on the two sides.
     bend: Array
+    is_kink: Array
     #: The slope beside which the error may be negligible: infinite if it surely is.
     excuse: Array
     #: The longest step that changed nothing, where longer ones did on both sides. Otherwise zero.
@@ -88,10 +89,11 @@ class Ladder:
         self.has_failed = ~np.isfinite(self.slope + self.bend)
         self.change[self.has_failed] = np.inf
         self.is_flat = self.change == 0
-        self.can_shorten = (self.step[0] > 16 * task.shortest) & (
+        self.can_shorten = (self.step[0] > 2 * task.shortest) & (
             self.change[0] > 64 * task.rounding
         )
         self._compare_neighbours()
+        self._prefer_the_nearer_slope()
         self.best = np.maximum(self.misfit, task.good).argmin(0)  # The shortest of the good.
         self.best_misfit = _pick(self.misfit, self.best)
 
@@ -122,12 +124,21 @@ class Ladder:
 
         self.error, self.residual = _gaps(error, np.inf), _gaps(error / gain, np.inf)
         self.misfit = _gaps(np.where(error < np.inf, error / size, np.inf), np.inf)
+        self.is_kink = _gaps(is_kink & (np.abs(short_bend) > 10 * error), False)
         self.is_noise = _gaps(error <= 3 * noise, False)
         self.is_shape = _gaps(slope_misfit > 10 * np.maximum(noise, bend_misfit), False)
         # Noise speaks for the longer step. Otherwise, extrapolate to a step of zero.
         share = np.fmax(1 - (2 * np.maximum(noise, bend_misfit) / slope_misfit) ** 2, 0)
         towards_short = share / (1 - ratio**-2.0) * (self.slope[:-1] - self.slope[1:])
         self.blend = _gaps(self.slope[1:] + towards_short, np.nan)
+
+    def _prefer_the_nearer_slope(self) -> None:
+        """Beyond a bend, longer steps can be steady again, at a slope that is not the point's."""
+        is_fine = self.misfit <= _FINE
+        first = is_fine.argmax(0)
+        slope, error = _pick(self.blend, first), _pick(self.error, first)
+        differs = np.abs(self.blend - slope) > 10 * error + FAIR * np.abs(slope)
+        self.misfit[differs & (is_fine.cumsum(0) > 0)] = np.inf
 
     def advice(self) -> Advice:
         task, misfit, best = self.task, self.best_misfit, self.best
@@ -145,6 +156,10 @@ class Ladder:
         middle, in_valley = np.sqrt(short) * np.sqrt(long), misfit < _VALLEY
         below = np.where(in_valley & _pick(is_open, np.maximum(best - 1, 0)), short / RATIO, 0)
         above = np.where(in_valley & _pick(is_open, np.minimum(best + 1, last)), long * RATIO, 0)
+        # Rounded values can fit by chance. The function's shape would spoil the next pair far more.
+        later = np.minimum(best + 2, last)
+        may_be_luck = _pick(is_open, later) & (_pick(self.misfit, later - 1) < FAIR)
+        beyond = np.where(in_valley & may_be_luck & ~_pick(self.is_shape, later - 1), _pick(lower, later) * RATIO, 0)
         inside, shorter, longer = self._exploring_steps(lower, upper, is_open)
         is_lost = misfit > FAIR
 
@@ -157,13 +172,16 @@ class Ladder:
         is_strong = unexplained > np.minimum(3 * task.first / task.tenth, 0.1) * task.magnitude
         prefers_shorter = must_shorten | ~in_valley & is_strong | self.has_failed.any(0)
 
+        skipped = np.where(in_valley, self._skipped_step(inside), 0)
         choices = [
+            (True, skipped),
             (in_valley & _pick(is_open, best), middle),
             (must_shorten | _pick(self.is_shape, best), below),
             (must_shorten, inside),
             (must_shorten, shorter),
             (True, above),
             (True, below),
+            (is_tiny, beyond),
             (in_valley & (misfit > _FINE) & (long > 3 * short), middle),
             (is_lost, inside),
             (is_lost & prefers_shorter, shorter),
@@ -173,15 +191,15 @@ class Ladder:
         step = np.select([when & (step > 0) for when, step in choices], [s for _, s in choices])
 
         is_noisy = _pick(self.is_noise, best) & (_pick(self.residual, best) > 100 * task.rounding)
-        good = np.where(is_noisy, np.maximum(task.good, _GOOD_IN_NOISE), task.good)
-        is_over = (misfit <= good) | (step == 0) | self._vanishes()
+        good = np.where(is_noisy & ~is_tiny, np.maximum(task.good, _GOOD_IN_NOISE), task.good)
+        is_over = (misfit <= good) & (skipped == 0) | (step == 0) | self._vanishes()
         is_over |= self._is_flat_on_a_side() & (self.step[-1] > task.tenth / 1.5)
         error = np.where(is_lost, self.error.min(0), _pick(self.error, best))
         return Advice(
             np.where(is_over, 0, np.clip(step, task.shortest, top)),
             misfit,
             np.where(is_lost, 0, np.abs(_pick(self.blend, best))),
-            np.where(prefers_shorter & self.can_shorten, np.inf, error / good),
+            np.where(prefers_shorter & self.can_shorten | (skipped > 0), np.inf, error / good),
         )
 
     def _exploring_steps(self, lower: Array, upper: Array, is_open: Array) -> tuple[Array, ...]:
@@ -208,6 +226,18 @@ class Ladder:
         shorter = np.maximum(shorter, task.shortest)
         return inside, np.where(is_open[0], shorter, 0), np.where(is_open[-1], longer, 0)
 
+    def _skipped_step(self, partner: Array) -> Array:
+        """A leap from a step that was lost in rounding may have passed over a bend. Zero if not."""
+        clear = np.minimum((self.change < self.task.rounding / _FINE).sum(0), len(self.step) - 1)
+        start, landing = _pick(self.step, np.maximum(clear - 1, 0)), _pick(self.step, clear)
+        step = 2e5 * self.task.rounding / np.abs(_pick(self.blend, self.best))
+        step = np.where((step > RATIO * start) & (step < landing / RATIO**2), step, 0)
+        # A rung there that is straight, and yet disagrees with the next, needs a second opinion.
+        is_straight = np.abs(_pick(self.bend, clear)) < _VALLEY * np.abs(_pick(self.slope, clear))
+        disagrees = is_straight & (_pick(self.misfit, clear + 1) > _FINE) & (self.best > clear + 1)
+        is_its_own = (partner < landing) & (partner > landing / RATIO**2)
+        return np.where(disagrees & is_its_own, partner, step)
+
     def _vanishes(self) -> Array:
         """Whether the change is a power of the step, above the first: x**3 at 0."""
         powers = np.diff(np.log(self.change[:3]), axis=0) / np.diff(np.log(self.step[:3]), axis=0)
@@ -230,7 +260,7 @@ class Ladder:
         long = np.minimum(gap, len(self.step) - 1)
         change = np.where(self.has_failed, 0, self.change)
         is_zero = self._vanishes() | self._is_flat_on_a_side()
-        is_zero |= self.is_flat.any(0) & ~change.any(0)
+        is_zero |= self.is_flat.any(0) & ~change.any(0) | self.is_flat[-1] & ~is_steady
 
         # An error is negligible beside the slopes further out, and wherever rounding explains it.
         is_further = np.arange(len(self.step))[:, None] > long
@@ -240,6 +270,9 @@ class Ladder:
         is_rounding |= ~is_one_way & (change.max(0) < 1e-14) & ~self.has_failed.any(0)
         rise = self.slope * self.step
         is_same_rise = (np.abs(rise - rise[0]) < 0.01 * np.abs(rise[0])).sum(0) > 2
+        # From one side, noise in the point's own value looks like a jump.
+        is_central = self.rungs.near[0] == -self.rungs.far[0]
+        least_jump = np.where(is_central, 64 * task.rounding, 1e-4 * task.magnitude)
 
         return Estimate(
             slope=np.where(is_zero, 0, _pick(self.blend, gap)),
@@ -247,10 +280,11 @@ class Ladder:
             misfit=np.where(is_zero, 0, _pick(self.misfit, gap)),
             step=np.where(is_zero, task.first, _pick(self.step, long)),
             bend=np.abs(_pick(self.bend, long)),
+            is_kink=_pick(self.is_kink, gap) & is_steady & ~is_zero,
             excuse=np.where(is_rounding, np.inf, excuse),
             flat_step=np.where(is_zero, 0, np.max(self.is_flat * self.step, 0)),
             has_failed=self.has_failed.all(0),
-            jumps=is_same_rise & (change[0] > 64 * task.rounding) & ~is_rounding,
+            jumps=is_same_rise & (change[0] > least_jump) & ~is_rounding,
         )
 
 

@@ -73,21 +73,21 @@ def push_forward(
             is_needed[:, inputs],
         )
     columns = Lines(around, around.reach._replace(first=around.reach.first * is_needed), colouring)
+    bands = None
     # Columns share one check, while each direction needs its own.
-    if columns.colours < 2 * count:
-        slopes = jacobian(columns, findings)
-        if pattern and colouring:
-            pushed = sparse_product(
-                tangents, slopes, pattern.columns, pattern.rows, pattern.shape[0]
-            )
-        else:
-            pushed = dense_product(tangents, slopes)
-    else:
-        around = around[np.repeat(np.arange(len(tangents)), count)]
-        direction = tangents.reshape(around.x.shape)
+    if columns.colours >= 2 * count:
+        repeated = around[np.repeat(np.arange(len(tangents)), count)]
+        direction = tangents.reshape(repeated.x.shape)
         length = np.ldexp(1.0, np.frexp(np.abs(direction).max(1, keepdims=True))[1] - 1)
-        lines = Lines.along(around, direction / length, _bands(around, direction / length))
+        bands = _bands(repeated, direction / length)
+    if bands is not None and columns.colours > count * (bands.max() + 1):
+        lines = Lines.along(repeated, direction / length, bands)
         pushed = (jacobian(lines, findings).sum(1) * length).reshape(len(tangents), count, -1)
+    elif pattern and colouring:
+        slopes = jacobian(columns, findings)
+        pushed = sparse_product(tangents, slopes, pattern.columns, pattern.rows, pattern.shape[0])
+    else:
+        pushed = dense_product(tangents, jacobian(columns, findings))
     return np.where(is_finite, pushed, np.nan)
 
 
@@ -96,8 +96,13 @@ def _bands(around: Neighbourhood, direction: Array) -> Array:
     reach, scheme = around.reach, around.scheme
     steps = np.log(reach.central / np.abs(direction))
     shortest = np.fmin.reduce(steps, 1, keepdims=True)
+    # A tangent that is only small by chance loses nothing that matters beside the largest.
+    lenient = np.where(np.abs(direction) > 1e-5, np.clip(np.log(reach.central), shortest, steps), steps)
     width = -np.log(scheme.noise) / (4 if scheme.method == "central" else 6)
-    band = np.nan_to_num((steps - shortest) // max(width, 2), posinf=0).astype(int)
+    # A step of a few units in the last place cannot be any shorter.
+    is_coarse = reach.central < 100 * reach.shortest
+    band = np.where(is_coarse, (steps - shortest) * 2, (lenient - shortest) / max(width, 2))
+    band = 2 * np.nan_to_num(band, posinf=0).astype(int) + (is_coarse & (direction != 0))
     # An input with little room on one side cannot share a line with one that has it on the other.
     is_confined = np.minimum(reach.above, reach.below) < np.maximum(
         reach.central, reach.longest / 20

@@ -93,6 +93,8 @@ class Search:
     def _task(self, first: Rungs) -> Task:
         lines, own, around = self.lines, self.own, self.lines.around
         step, usual, shortest, longest = (field.take(own) for field in lines.reach[2:6])
+        # Steps of a few units in the last place can agree by chance.
+        shortest = np.minimum(16 * shortest, step)
         tenth = np.clip(0.1 * self.size, step, longest)
         # Most results that ignore a line which others feel are just independent of it.
         responds = (first.at_near[0] != 0) | (first.at_far[0] != 0)

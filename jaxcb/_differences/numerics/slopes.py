@@ -116,7 +116,7 @@ class Slopes:
             slopes[found.place] = found.estimate.slope
             yield Block(colours, slopes, is_suspect)
             if self.is_checked and lines.colouring:
-                is_doubted[found.place[::2]] |= found.estimate.slope != 0
+                np.logical_or.at(is_doubted, found.place[::2], found.is_stairs)
                 self._predict_anew(found, first.slope[found.place], joint_error)
         if self.is_checked and (lines.colouring or self.scheme.method == "complex"):
             self._test_the_declaration(is_doubted, joint_error)
@@ -248,7 +248,7 @@ class Slopes:
         findings.failed.update(self.lines.around.elements[own[0][estimate.has_failed]])
         if found.seen and not findings.unsteady:
             findings.unsteady = self._place(found, found.is_unsteady), *found.seen
-        if found.is_stairs.any() and not findings.stairs:
+        if found.is_stairs.any() and not findings.stairs and self.scheme.role != "outer":
             findings.stairs = self._place(found, found.is_stairs)
 
     def _place(self, found: Found, where: Array, lines: Lines | None = None) -> Place:
@@ -287,8 +287,10 @@ class Slopes:
             found = Search(line, slice(0, 1), is_doubted[:, None], np.zeros_like(scale)).run()
             rows, real = found.place[::2], found.estimate
             margin = allowed[rows] + 10 * real.error + 2 * real.bend
+            margin += (real.slope == 0) * 1e3 * self.scheme.epsilon / line.reach.longest[rows[0], 0]
             differs = (real.misfit < FAIR / 10) & (abs(real.slope - self.predicted[rows]) > margin)
-            differs &= ~found.is_stairs
+            if self.scheme.method == "complex":  # Those do not see stairs.
+                differs &= ~found.is_stairs
             is_doubted[rows] = differs
             if not differs.any():
                 return

@@ -33,7 +33,8 @@ class Scheme:
         noise = self.epsilon
         if self.step and self.method != "complex":
             noise = self.step ** (3 if self.method == "central" else 2)
-        return float(noise ** (2 / 3)) if self.role == "outer" else noise
+        # The outer difference magnifies the inner one's noise, but not its smooth error.
+        return float(noise ** {"alone": 1, "inner": 0.87, "outer": 2 / 3}[self.role])
 
     @property
     def rounding(self) -> float:
@@ -48,12 +49,13 @@ class Scheme:
     @property
     def tolerance(self) -> float:
         """The relative error at which a slope needs no search."""
-        return float(min(self.noise**0.25, max(3e-3, 4 * self.unit**2)))
+        return float(max(min(self.epsilon**0.25, 3e-3), 4 * self.unit**2))
 
     @property
     def tight_tolerance(self) -> float:
         """The same where the error is the step's fault, and not the function's."""
-        return min(self.tolerance, 1e4 * self.unit**2)
+        factor = {"alone": 1e4, "inner": 1, "outer": 100}[self.role]
+        return min(self.tolerance, factor * self.unit**2)
 
     @property
     def floor(self) -> float:
@@ -103,14 +105,15 @@ def reach_of(
     above = np.minimum(np.maximum(upper - known, 0), np.where(margin < 0, -margin, np.inf))
     below = np.minimum(np.maximum(known - lower, 0), np.where(margin > 0, margin, np.inf))
     room = np.maximum(above, below)
-    shortest = np.maximum(4 * resolution * np.abs(known), 4 * scheme.least)
+    shortest = np.maximum(np.ldexp(1.15 * resolution, np.frexp(known)[1]) * (known != 0), 4 * scheme.least)
 
     # Below 1 a step shrinks more slowly than its value, which suits both log(x) and exp(x).
     knee = (2 * scheme.rounding) ** (1 / 3)
     smallness = np.where(has_scale, 1, np.clip(size, knee, 1))
     first = central = np.maximum(scheme.unit * size / np.cbrt(smallness), shortest)
     if scheme.method == "forward" and scheme.role != "inner":
-        first = np.maximum(scheme.noise**0.5 * size / np.sqrt(smallness), shortest)
+        unit = scheme.noise ** (0.5 if scheme.role == "alone" else 0.42)
+        first = np.maximum(unit * size / np.sqrt(smallness), shortest)
     elif scheme.method == "complex":
         # Nothing is subtracted, so the step has only to be far below its value and above underflow.
         first = np.minimum(size * scheme.epsilon, scheme.least ** (1 / 3) * np.maximum(size, 1))
