@@ -19,6 +19,8 @@ from jaxcb._differences.numerics.steps import Array, noise_gain, parabola
 #: Between neighbouring rungs. No small multiple of it is a whole number, so that rounded values
 #: cannot agree by chance.
 RATIO = 6.18034
+#: Closer rungs would agree whatever the function.
+_LEAST_RATIO = 1.5
 #: Relative misfits: inside the valley; worth giving as a result; not worth a closer look.
 _VALLEY, FAIR, _FINE = 0.3, 0.03, 3e-3
 #: Good enough for a function that is far noisier than its rounding.
@@ -44,6 +46,8 @@ class Task(NamedTuple):
     shortest: Array
     tenth: Array
     longest: Array
+    #: The same while nothing has changed.
+    longest_if_flat: Array
     #: The relative misfit that ends the search.
     good: Array
     #: The error that the value has at least.
@@ -120,7 +124,7 @@ class Ladder:
         residuals[~np.isfinite(residuals)] = 0
         noise = np.maximum.accumulate(residuals)[:-1] * gain
         error = np.maximum(error, noise)
-        error[np.isnan(error) | self.is_flat[1:]] = np.inf
+        error[np.isnan(error) | self.is_flat[1:] | (ratio < _LEAST_RATIO)] = np.inf
 
         self.error, self.residual = _gaps(error, np.inf), _gaps(error / gain, np.inf)
         self.misfit = _gaps(np.where(error < np.inf, error / size, np.inf), np.inf)
@@ -134,7 +138,8 @@ class Ladder:
 
     def _prefer_the_nearer_slope(self) -> None:
         """Beyond a bend, longer steps can be steady again, at a slope that is not the point's."""
-        is_fine = self.misfit <= _FINE
+        is_fine = self.misfit <= FAIR
+        is_fine[1] &= self.misfit[1] <= _FINE  # No shorter pair has shown it the noise.
         first = is_fine.argmax(0)
         slope, error = _pick(self.blend, first), _pick(self.error, first)
         differs = np.abs(self.blend - slope) > 10 * error + FAIR * np.abs(slope)
@@ -145,11 +150,12 @@ class Ladder:
         # A small value moves by more than a tenth of itself only until the function responds.
         is_tiny = task.tenth < task.usual
         top = np.where((misfit > _FINE) | is_tiny, task.longest, task.tenth)
+        top = np.maximum(np.where(self.is_flat.all(0), task.longest_if_flat, top), self.step[-1])
         lower = np.concatenate([task.shortest[None], self.step])
         upper = np.concatenate([self.step, top[None]])
         is_open = upper > 1.2 * RATIO * lower
         is_open[0] = self.can_shorten
-        is_open[-1] = (top > 1.5 * self.step[-1]) & ~self.has_failed[-1]
+        is_open[-1] = (top > _LEAST_RATIO * self.step[-1]) & ~self.has_failed[-1]
 
         last = len(self.step)
         short, long = _pick(lower, best), _pick(upper, best)
@@ -193,13 +199,18 @@ class Ladder:
         is_noisy = _pick(self.is_noise, best) & (_pick(self.residual, best) > 100 * task.rounding)
         good = np.where(is_noisy & ~is_tiny, np.maximum(task.good, _GOOD_IN_NOISE), task.good)
         is_over = (misfit <= good) & (skipped == 0) | (step == 0) | self._vanishes()
-        is_over |= self._is_flat_on_a_side() & (self.step[-1] > task.tenth / 1.5)
+        is_over |= self._is_flat_on_a_side() & (self.step[-1] > task.tenth / _LEAST_RATIO)
         error = np.where(is_lost, self.error.min(0), _pick(self.error, best))
+        # However large the other slopes are, only rounding is a reason not to look for this one.
+        is_rounding = self.residual.min(0) < 100 * task.rounding
+        is_last_resort = (step == shorter) & ~prefers_shorter
+        may_end = (is_rounding | (misfit <= _FINE) | is_last_resort) & (skipped == 0)
+        may_end &= ~(prefers_shorter & self.can_shorten)
         return Advice(
             np.where(is_over, 0, np.clip(step, task.shortest, top)),
             misfit,
             np.where(is_lost, 0, np.abs(_pick(self.blend, best))),
-            np.where(prefers_shorter & self.can_shorten | (skipped > 0), np.inf, error / good),
+            np.where(may_end, error / good, np.inf),
         )
 
     def _exploring_steps(self, lower: Array, upper: Array, is_open: Array) -> tuple[Array, ...]:
@@ -217,7 +228,7 @@ class Ladder:
         inside = np.where(is_alone.any(0), partner, np.where(has_room.any(0), halfway, 0))
 
         descent = task.first / step[0]
-        shorter = step[0] / np.where(descent < 1.5, RATIO, np.maximum(descent, _LEAP))
+        shorter = step[0] / np.where(descent < _LEAST_RATIO, RATIO, np.maximum(descent, _LEAP))
         is_faint = change[-1] < task.rounding / _FINE
         is_tiny = task.usual > _LEAP * step[-1]
         longer = np.where(is_tiny, task.usual, task.longest)

@@ -99,10 +99,10 @@ class Search:
         # Most results that ignore a line which others feel are just independent of it.
         responds = (first.at_near[0] != 0) | (first.at_far[0] != 0)
         is_beside = ~responds & (np.bincount(own, responds)[own] > 0)
-        longest = np.where(is_beside, np.maximum(tenth, usual), longest)
+        if_flat = np.where(is_beside, np.maximum(tenth, usual), longest)
         magnitude = np.fmax.reduce(np.abs(around.value), 1)[self.place[0]]
         good, rounding = lines.tolerance.take(own), around.rounding.take(self.row)
-        return Task(step, usual, shortest, tenth, longest, good, rounding, magnitude)
+        return Task(step, usual, shortest, tenth, longest, if_flat, good, rounding, magnitude)
 
     def _next_steps(self, active: Array, advice: Advice) -> Array:
         """Each line follows the advice for its least steady slope that still matters."""

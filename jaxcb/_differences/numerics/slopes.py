@@ -17,6 +17,8 @@ from jaxcb._differences.numerics.lines import Lines
 from jaxcb._differences.numerics.search import Found, Search
 from jaxcb._differences.numerics.steps import Array, noise_gain, parabola
 
+_MOST_OWN_ERROR = 0.005
+
 
 class Place(NamedTuple):
     element: int
@@ -54,7 +56,7 @@ class _Pass(NamedTuple):
 
 
 class Slopes:
-    """Iterating over it calls the function. Then `step` and `error` tell of each line."""
+    """Iterating over it calls the function."""
 
     def __init__(self, lines: Lines, findings: Findings) -> None:
         self.findings, around, scheme = findings, lines.around, lines.around.scheme
@@ -68,7 +70,7 @@ class Slopes:
         if scheme.method == "complex":
             self.far, self.gain = lines.reach.first * self.is_moved, np.zeros_like(self.far)
         self.gain[~self.is_moved] = 0
-        self.step, self.error = np.abs(self.far), np.zeros_like(self.far)
+        self.step = np.abs(self.far)
         self.joint_near, self.joint = self._joint_offsets()
         # For each result: the joint response, its bend, the noise that those gather, and the
         # largest slope, slope times size, and bend times size.
@@ -213,14 +215,16 @@ class Slopes:
         def per_slope(of_lines: Array) -> Array:
             return lines.per_slope(np.where(self.is_moved, of_lines, 0), colours)
 
-        error = noise[:, None] * per_slope(np.sqrt(strictness) / np.abs(self.joint))
-        error += lines.around.rounding[:, None] * per_slope(strictness * self.gain)
+        from_noise = noise[:, None] * per_slope(np.sqrt(strictness) / np.abs(self.joint))
+        rounding = np.where(self.has_value, lines.around.rounding, 0)
+        error = from_noise + rounding[:, None] * per_slope(strictness * self.gain)
         yardstick = self.largest_scaled[:, None] * per_slope(1 / lines.reach.size)
         floor = (lines.smallness >= scheme.unit) * scheme.floor * self.largest_of_line
         yardstick = np.maximum(np.minimum(yardstick, self.largest[:, None]), per_slope(floor))
-        error[~np.broadcast_to(self.has_value[:, None], error.shape)] = 0
-        self.error += lines.largest_per_line(error, colours) / strictness
-        is_spoilt = lines.largest_per_line(error > tolerance * yardstick, colours) > 0
+        is_spoilt = error > tolerance * yardstick
+        if tolerance < _MOST_OWN_ERROR / 10:  # Other lines do not excuse one that is mostly noise.
+            is_spoilt |= from_noise > _MOST_OWN_ERROR * per_slope(self.largest_of_line)
+        is_spoilt = lines.largest_per_line(is_spoilt, colours) > 0
         return is_spoilt & (self.largest_of_line > 0)
 
     def _flat_with_an_effect(self) -> Array:
@@ -243,8 +247,6 @@ class Slopes:
         # A line's step is that of its largest slope.
         order = np.argsort(np.nan_to_num(np.abs(estimate.slope)))
         self.step[own[0][order], own[1][order]] = estimate.step[order]
-        self.error[own] = 0
-        np.maximum.at(self.error, own, np.where(found.is_unsteady, np.inf, estimate.error))
         findings.failed.update(self.lines.around.elements[own[0][estimate.has_failed]])
         if found.seen and not findings.unsteady:
             findings.unsteady = self._place(found, found.is_unsteady), *found.seen
