@@ -62,7 +62,9 @@ class ExactColumnsRule(DeferredRule):
             passes=tuple(point.passes.items()),
         )
         is_direction = tuple(axis in point.direction_axes for axis in range(point.batch_rank))
-        columns = _Columns(call, forward, stepped, self.differences.can_batch(call, wanted), is_direction)
+        columns = _Columns(
+            call, forward, stepped, self.differences.can_batch(call, wanted), is_direction
+        )
         operands = [*forward.point_operands(point), *cotangents.values()]
         return dict(zip(wanted, primitive.bind(columns, operands, point.batch_rank), strict=True))
 

@@ -92,7 +92,9 @@ class Sampling:
             return slice(None), slice(None)
         varying = [x for x in self._operands if len(x) > 1]
         parts = (self._members[0][elements], points, *(x[elements] for x in varying))
-        keys = np.hstack([np.ascontiguousarray(x).reshape(len(points), -1).view("u1") for x in parts if x.size])
+        keys = np.hstack(
+            [np.ascontiguousarray(x).reshape(len(points), -1).view("u1") for x in parts if x.size]
+        )
         _, distinct, copies = np.unique(keys.view(f"V{keys.shape[1]}")[:, 0], True, True)
         return distinct, copies
 

@@ -43,6 +43,33 @@ def test_ctrl_c_ends_a_run_on_any_thread_and_no_later_one():
     assert run_script(code, JAX_PLATFORMS="cpu").split() == ["5", "5", "6", "20"]
 
 
+def test_ctrl_c_stops_finite_differences():
+    code = """
+        import signal
+        calls = []
+
+        @jaxcb.buffer_callback(signature="(n)->()")
+        def slow(x):
+            calls.append(1)
+            if len(calls) == 5:
+                os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.01)
+            return x.sum()
+
+        slow.def_finite_difference()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            try:
+                jax.jit(jax.grad(slow))(jnp.ones(500)).block_until_ready()
+            except Exception:
+                time.sleep(1)
+        except KeyboardInterrupt:
+            time.sleep(0.1)
+            print(len(calls))
+    """
+    assert run_script(code, JAX_PLATFORMS="cpu") == "5\n"
+
+
 def test_a_forked_worker_that_clears_atexit_still_makes_calls():
     """`multiprocessing` does that from Python 3.13 on."""
     code = """

@@ -77,7 +77,7 @@ class Estimate(NamedTuple):
     is_kink: Array
     #: The slope beside which the error may be negligible: infinite if it surely is.
     excuse: Array
-    #: The longest step that changed nothing, where longer ones did on both sides. Otherwise zero.
+    #: The longest step that changed nothing, unless rounding or a plateau explains that; or zero.
     flat_step: Array
     #: Whether no step gave finite values, and whether the value jumps at the point.
     has_failed: Array
@@ -165,7 +165,11 @@ class Ladder:
         # Rounded values can fit by chance. The function's shape would spoil the next pair far more.
         later = np.minimum(best + 2, last)
         may_be_luck = _pick(is_open, later) & (_pick(self.misfit, later - 1) < FAIR)
-        beyond = np.where(in_valley & may_be_luck & ~_pick(self.is_shape, later - 1), _pick(lower, later) * RATIO, 0)
+        beyond = np.where(
+            in_valley & may_be_luck & ~_pick(self.is_shape, later - 1),
+            _pick(lower, later) * RATIO,
+            0,
+        )
         inside, shorter, longer = self._exploring_steps(lower, upper, is_open)
         is_lost = misfit > FAIR
 
@@ -284,6 +288,8 @@ class Ladder:
         # From one side, noise in the point's own value looks like a jump.
         is_central = self.rungs.near[0] == -self.rungs.far[0]
         least_jump = np.where(is_central, 64 * task.rounding, 1e-4 * task.magnitude)
+        flat_step = np.max(self.is_flat * self.step, 0)
+        secant = np.min(np.where(change > 0, change / self.step, np.inf), 0)
 
         return Estimate(
             slope=np.where(is_zero, 0, _pick(self.blend, gap)),
@@ -293,7 +299,7 @@ class Ladder:
             bend=np.abs(_pick(self.bend, long)),
             is_kink=_pick(self.is_kink, gap) & is_steady & ~is_zero,
             excuse=np.where(is_rounding, np.inf, excuse),
-            flat_step=np.where(is_zero, 0, np.max(self.is_flat * self.step, 0)),
+            flat_step=np.where(~is_zero & (flat_step * secant > 128 * task.rounding), flat_step, 0),
             has_failed=self.has_failed.all(0),
             jumps=is_same_rise & (change[0] > least_jump) & ~is_rounding,
         )

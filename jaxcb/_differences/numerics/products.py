@@ -97,7 +97,9 @@ def _bands(around: Neighbourhood, direction: Array) -> Array:
     steps = np.log(reach.central / np.abs(direction))
     shortest = np.fmin.reduce(steps, 1, keepdims=True)
     # A tangent that is only small by chance loses nothing that matters beside the largest.
-    lenient = np.where(np.abs(direction) > 1e-5, np.clip(np.log(reach.central), shortest, steps), steps)
+    lenient = np.where(
+        np.abs(direction) > 1e-5, np.clip(np.log(reach.central), shortest, steps), steps
+    )
     width = -np.log(scheme.noise) / (4 if scheme.method == "central" else 6)
     # A step of a few units in the last place cannot be any shorter.
     is_coarse = reach.central < 100 * reach.shortest

@@ -127,9 +127,7 @@ class Search:
         parts = [_judged(ladders, task, slopes, Ladder.estimate) for slopes, ladders in finished]
         found = Estimate(*(np.concatenate(field)[order] for field in zip(*parts, strict=True)))
 
-        # A step that is flat only by rounding says nothing.
-        noise = np.maximum(task.rounding / np.abs(found.slope), self.lines.around.scheme.epsilon)
-        is_stairs = found.flat_step > 128 * np.fmin(noise, 1e-3 * task.usual)
+        is_stairs = found.flat_step > 128 * self.lines.around.scheme.epsilon
         is_plateau = self._moves_further_out(finished, found.flat_step * is_stairs)
 
         scaled = self.largest_scaled[self.row] / np.maximum(self.size, 10 * task.longest)

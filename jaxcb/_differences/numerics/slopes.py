@@ -199,6 +199,9 @@ class Slopes:
         misfit = np.abs(bend - self.predicted_bend) - 2 * rounding
         is_bent &= misfit > 0.02 * np.abs(self.predicted_bend)
         noise = np.where(is_bent, np.maximum(noise, self.largest_bend * relative_step), noise)
+        # Rounded output can fit well by chance. It then shows no bend, as only a straight line does.
+        has_no_bend = self.is_central & (self.largest_bend * relative_step + abs(bend) < rounding)
+        noise *= np.where(has_no_bend, tolerance / self.scheme.tight_tolerance, 1)
         noise = np.where(self.has_value, np.where(np.isnan(noise), np.inf, noise), 0)
         scale = np.maximum(
             self.largest_scaled, self.scheme.floor * self.largest_scaled.max(1, keepdims=True)
@@ -217,13 +220,23 @@ class Slopes:
 
         from_noise = noise[:, None] * per_slope(np.sqrt(strictness) / np.abs(self.joint))
         rounding = np.where(self.has_value, lines.around.rounding, 0)
-        error = from_noise + rounding[:, None] * per_slope(strictness * self.gain)
-        yardstick = self.largest_scaled[:, None] * per_slope(1 / lines.reach.size)
-        floor = (lines.smallness >= scheme.unit) * scheme.floor * self.largest_of_line
-        yardstick = np.maximum(np.minimum(yardstick, self.largest[:, None]), per_slope(floor))
-        is_spoilt = error > tolerance * yardstick
+        from_rounding = rounding[:, None] * per_slope(strictness * self.gain)
+
+        def yardstick(largest_scaled: Array, largest: Array) -> Array:
+            """The largest slope, as it is or times its line's size, whichever is stricter."""
+            scaled = largest_scaled[:, None] * per_slope(1 / lines.reach.size)
+            return np.minimum(scaled, largest[:, None])
+
+        floor = (lines.smallness >= scheme.unit) * scheme.floor
+        own = yardstick(self.largest_scaled, self.largest)
+        overall = yardstick(*(x.max(1, keepdims=True) for x in (self.largest_scaled, self.largest)))
+        is_spoilt = from_noise > tolerance * np.maximum(
+            own, per_slope(floor * self.largest_of_line)
+        )
+        is_spoilt |= from_rounding > tolerance * np.maximum(own, per_slope(floor) * overall)
         if tolerance < _MOST_OWN_ERROR / 10:  # Other lines do not excuse one that is mostly noise.
-            is_spoilt |= from_noise > _MOST_OWN_ERROR * per_slope(self.largest_of_line)
+            error = from_noise + rounding[:, None] * per_slope(self.gain)
+            is_spoilt |= error > _MOST_OWN_ERROR * per_slope(self.largest_of_line)
         is_spoilt = lines.largest_per_line(is_spoilt, colours) > 0
         return is_spoilt & (self.largest_of_line > 0)
 
@@ -268,7 +281,12 @@ class Slopes:
         _, far = self.lines.reach.offsets(self.step)
         self.joint[own] = (far * _fractions(far.shape[1]))[own]
         np.add.at(self.predicted, rows, self.joint[own] * found.estimate.slope)
-        np.add.at(joint_error, rows, np.abs(self.joint[own]) * found.estimate.error)
+        np.add.at(
+            joint_error,
+            rows,
+            np.abs(self.joint[own])
+            * (found.estimate.error + found.estimate.bend * found.estimate.is_kink),
+        )
 
     def _test_the_declaration(self, is_doubted: Array, joint_error: Array) -> None:
         """Whether real steps in all the lines give a steady slope, and another than predicted."""
@@ -283,19 +301,27 @@ class Slopes:
             self.largest_scaled, self.scheme.floor * self.largest_scaled.max(1, keepdims=True)
         )
         allowed = 10 * (joint_error + self.scheme.tolerance * relative_step * scale)
-        # Short steps can be steady and yet too short for a part of the function, so ask twice.
-        for step in start, np.maximum(line.reach.usual, start):
-            line = replace(line, reach=line.reach._replace(central=step))
-            found = Search(line, slice(0, 1), is_doubted[:, None], np.zeros_like(scale)).run()
-            rows, real = found.place[::2], found.estimate
-            margin = allowed[rows] + 10 * real.error + 2 * real.bend
-            margin += (real.slope == 0) * 1e3 * self.scheme.epsilon / line.reach.longest[rows[0], 0]
-            differs = (real.misfit < FAIR / 10) & (abs(real.slope - self.predicted[rows]) > margin)
-            if self.scheme.method == "complex":  # Those do not see stairs.
-                differs &= ~found.is_stairs
-            is_doubted[rows] = differs
-            if not differs.any():
-                return
+
+        def real_slopes(step: Array, where: Array) -> Found:
+            own = replace(line, reach=line.reach._replace(central=step))
+            return Search(own, slice(0, 1), where[:, None], np.zeros_like(scale)).run()
+
+        found = real_slopes(start, is_doubted)
+        rows, real = found.place[::2], found.estimate
+        margin = allowed[rows] + 10 * real.error + 2 * real.bend
+        margin += (real.slope == 0) * 1e3 * self.scheme.epsilon / line.reach.longest[rows[0], 0]
+        differs = (real.misfit < FAIR / 10) & (abs(real.slope - self.predicted[rows]) > margin)
+        if self.scheme.method == "complex":  # Those do not see stairs.
+            differs &= ~found.is_stairs
+        if not differs.any():
+            return
+        # Short steps can be steady, and yet too short for one term of the function to feel.
+        longer = real_slopes(np.maximum(line.reach.usual, start), is_doubted).estimate
+        differs &= ~(
+            abs(longer.slope - self.predicted[rows]) < abs(real.slope - longer.slope) / 100
+        )
+        if not differs.any():
+            return
         at = differs.argmax()
         slopes = float(real.slope[at]), float(self.predicted[rows][at])
         self.findings.is_sparse = self.lines.colouring is not None

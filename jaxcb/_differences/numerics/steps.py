@@ -105,7 +105,9 @@ def reach_of(
     above = np.minimum(np.maximum(upper - known, 0), np.where(margin < 0, -margin, np.inf))
     below = np.minimum(np.maximum(known - lower, 0), np.where(margin > 0, margin, np.inf))
     room = np.maximum(above, below)
-    shortest = np.maximum(np.ldexp(1.15 * resolution, np.frexp(known)[1]) * (known != 0), 4 * scheme.least)
+    shortest = np.maximum(
+        np.ldexp(1.15 * resolution, np.frexp(known)[1]) * (known != 0), 4 * scheme.least
+    )
 
     # Below 1 a step shrinks more slowly than its value, which suits both log(x) and exp(x).
     knee = (2 * scheme.rounding) ** (1 / 3)
