@@ -17,7 +17,7 @@ from scipy.optimize._numdiff import approx_derivative, group_columns
 import jaxcb
 
 from cores import CORES, simulate
-from timing import Case, best_times, number, print_table
+from timing import Case, best_times, compare, number, print_table
 
 INPUTS = 16
 SIDE = 256
@@ -95,6 +95,24 @@ def misfit_gradient() -> Job:
     )
 
 
+def ufunc_gradient() -> Job:
+    x = np.linspace(0.5, 1.5, 2000)
+    structure = scipy.sparse.eye_array(len(x), format="csc"), np.zeros(len(x), int)
+
+    def ours(model: Any, pool: Any) -> Any:
+        f = jaxcb.buffer_callback(model, signature="()->()", vmap_method="expand_dims")
+        f.def_finite_difference()
+        return functools.partial(jax.jit(jax.vmap(jax.grad(f))), jnp.asarray(x))
+
+    contenders: dict[str, Contender] = {
+        "jaxcb": ours,
+        "SciPy": lambda model, pool: (
+            lambda: approx_derivative(model, x, sparsity=structure).diagonal()
+        ),
+    }
+    return Job(f"{len(x):,} scalars through a ufunc", np.exp, contenders, np.exp(x))
+
+
 def count_calls(contender: Contender, model: Any) -> int:
     """On threads, which can share the count."""
     calls: list[None] = []
@@ -146,8 +164,40 @@ def report_errors() -> None:
     print_table(["Type", "Method", "exp, first", "exp, second", "log, first", "log, second"], table)
 
 
+def compilation(title: str, derivative: Any, leaves: int) -> Case:
+    """The limit has an exact rule."""
+
+    def compile_with(declare: Callable[[Any], Any]) -> None:
+        f = jaxcb.buffer_callback(lambda tree: [x**3 for x in tree], "tree")
+        declare(f)
+        program = jax.jit(derivative(lambda tree: sum(map(jnp.sum, f(tree)))))
+        program.lower([np.ones(2, "f4")] * leaves).compile()
+
+    def exact(f: Any) -> None:
+        if derivative is jax.grad:
+            f.def_vjp(lambda p, cts: ([3 * x * x * ct for x, ct in zip(p.tree, cts, strict=True)],))
+        else:
+            f.def_jax_jvp(
+                lambda p, t: [3 * x * x * dx for x, dx in zip(p.tree, t.tree, strict=True)]
+            )
+
+    runs = {"jaxcb": lambda f: f.def_finite_difference(), "limit": exact}
+    runs = {name: functools.partial(compile_with, declare) for name, declare in runs.items()}
+    return Case(f"compiling {title}", runs, None, unit="ms")
+
+
+def report_compilation(rounds: int) -> None:
+    cases = [
+        compilation("a gradient of 1 leaf", jax.grad, 1),
+        compilation("a gradient of 10 leaves", jax.grad, 10),
+        compilation("a gradient of 100 leaves", jax.grad, 100),
+        compilation("a Hessian of 1 leaf", jax.hessian, 1),
+    ]
+    compare(cases, min(rounds, 7))
+
+
 def report(rounds: int) -> None:
     with jax.enable_x64(True), loky.ProcessPoolExecutor(CORES) as pool:
-        jobs = [slow_gradient(), misfit_gradient()]
+        jobs = [slow_gradient(), misfit_gradient(), ufunc_gradient()]
         table = [row for job in jobs for row in rows(job, pool, min(rounds, 7))]
     print_table(["Gradient", "By", "Calls", "Error", "Time, ms", "Over jaxcb's"], table)

@@ -21,7 +21,7 @@ MODULES_OF_CASES = {
     "pytorch": "pytorch",
     "tracing": "tracing",
 }
-CPU_PARTS = ["jobs", *MODULES_OF_CASES, "differences", "gpt2", "memory", "operands"]
+CPU_PARTS = ["jobs", *MODULES_OF_CASES, "differences", "accuracy", "gpt2", "memory", "operands"]
 
 
 def describe_machine() -> str:
@@ -45,6 +45,9 @@ def run_on_cpu(parts: list[str], rounds: int, plot: str | None) -> None:
     if "differences" in parts:
         importlib.import_module("black_boxes").report(rounds)
         importlib.import_module("black_boxes").report_errors()
+        importlib.import_module("black_boxes").report_compilation(rounds)
+    if "accuracy" in parts:
+        importlib.import_module("accuracy").report()
     if "tracing" in parts:
         importlib.import_module("tracing").growth(rounds)
     if "gpt2" in parts:

@@ -63,6 +63,8 @@ def cube_root(a):
 
 
 def fixed_point(a):
+    if a[0] <= 0:
+        return np.nan
     y, previous = 1.0, 0.0
     while abs(y - previous) > 1e-5:
         y, previous = 0.9 * y + 0.1 * a[0] / y**2, y
@@ -74,6 +76,8 @@ def logistic(p):
 
 
 def logistic_by_solver(p):
+    if not 0 < p[0] < 1:  # The solution could blow up, and the solver never end.
+        return np.nan * GRID
     options = {"t_eval": GRID, "method": "LSODA", "rtol": 1e-6, "atol": 1e-9}
     return scipy.integrate.solve_ivp(lambda _, y: p[1] * y * (1 - y), (0, 3), p[:1], **options).y[0]
 

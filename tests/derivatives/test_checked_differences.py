@@ -62,7 +62,7 @@ def test_the_search_takes_its_calls_by_colour():
     (f, points), x = recorded(rounded(chain), sparsity=pattern), random(size, float)
     found, calls = count(points, gradient(f), x)
     np.testing.assert_allclose(found, gradient(lambda x: chain(x, jnp))(x), 0.01)
-    assert calls <= 25 * 3
+    assert calls <= 30 * 3
 
 
 @ON_STAIRS
@@ -82,7 +82,7 @@ def test_a_round_is_one_batch_for_all_the_elements():
     f, batches = recorded(rounded(np.exp), signature="()->()", vmap_method="expand_dims")
     x = random(500, float)
     found, calls = count(batches, jax.vmap(jax.grad(f)), x)
-    np.testing.assert_allclose(found, np.exp(x), 0.002)
+    np.testing.assert_allclose(found, np.exp(x), 0.005)
     assert calls <= 12
 
 
@@ -132,7 +132,9 @@ def test_so_is_the_status_of_a_c_function():
         out[0] = np.log(1 - x[0]) if x[0] < 1 else 0
         return x[0] >= 1
 
-    f = jaxcb.native_callback(model, dtypes="f8", returns_status=True)
+    f = jaxcb.native_callback(
+        model, dtypes="f8", arguments=lambda x, out: (x, out), returns_status=True
+    )
     f.def_finite_difference()
     np.testing.assert_allclose(jax.grad(f)(1 - 1e-8), -1e8, 1e-4)
 

@@ -122,7 +122,8 @@ class Ladder:
         error = slope_misfit + bend_misfit
         residuals = np.concatenate([self.task.rounding[None], error / gain])
         residuals[~np.isfinite(residuals)] = 0
-        noise = np.maximum.accumulate(residuals)[:-1] * gain
+        quantum = _common_unit(np.abs(self.rungs.at_far), 1e4 * self.task.rounding)
+        noise = np.maximum(np.maximum.accumulate(residuals)[:-1], quantum / 4) * gain
         error = np.maximum(error, noise)
         error[np.isnan(error) | self.is_flat[1:] | (ratio < _LEAST_RATIO)] = np.inf
 
@@ -303,6 +304,18 @@ class Ladder:
             has_failed=self.has_failed.all(0),
             jumps=is_same_rise & (change[0] > least_jump) & ~is_rounding,
         )
+
+
+def _common_unit(changes: Array, slack: Array) -> Array:
+    """Of which neighbouring changes are small multiples, as rounded values are. Otherwise zero."""
+    unit, larger = changes[:-1], changes[1:]
+    for _ in range(6):  # Euclid's algorithm.
+        rest = np.abs(larger - unit * np.rint(larger / unit))
+        goes_on = rest > slack
+        unit, larger = np.where(goes_on, rest, unit), np.where(goes_on, unit, larger)
+    is_found = (rest <= slack) & (unit > changes[:-1] / 200) & (unit > 100 * slack)
+    # Two changes can share a factor by chance, which shorter steps give away.
+    return np.where(is_found, np.minimum.accumulate(np.where(is_found, unit, np.inf)), 0)
 
 
 def _gaps(between: Array, at_ends: float) -> Array:
