@@ -247,7 +247,9 @@ class Transformable(Portable):
     ) -> None:
         """Differentiates by finite differences, subtracted in `compute_dtype`.
 
-        It also gives each second derivative that no rule gives, as the difference of the first.
+        Each derivative is checked with two more calls. If that fails, a step that suits the
+        function is searched for; and if there is none, the derivative is NaN, with a warning. It
+        also gives each second derivative that no rule gives, as the difference of the first.
 
         Args:
             wrt: The arguments that this covers; by default, all.
@@ -258,10 +260,9 @@ class Transformable(Portable):
             sparsity: Which results depend on which inputs: a dense or SciPy sparse matrix of shape
                 (size of the result, size of the argument), or a dict of them by name. Inputs that
                 share no result are moved in one call.
-            step: The step for a value of 1; by default it suits the method and the precision.
-                Raise it for a function that is noisier than its precision.
+            step: The step for a value of 1. It turns the check off. `jaxcb.check` suggests one.
             scale: The size of a change that matters in an argument: a number, an array, or a dict
-                of them by name. By default it is judged from each value's own size.
+                of them by name. Without `step`, it says where the search starts.
         """
         options = {"method": method, "bounds": bounds, "sparsity": sparsity}
         options |= {"wrt": wrt, "step": step, "scale": scale}

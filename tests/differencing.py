@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 
 from jaxcb._differences.numerics import products
+from jaxcb._differences.numerics.findings import Findings
 from jaxcb._differences.numerics.lines import Lines, Neighbourhood
-from jaxcb._differences.numerics.slopes import Findings
 from jaxcb._differences.numerics.steps import Scheme, reach_of
 
 

@@ -45,7 +45,7 @@ class Approximation(DeferredRule):
     """Serves where no exact rule does, and gives the second derivative of any first."""
 
     def record(self, call: TracedCall, *, with_value: bool) -> Derivative:
-        """Its last result has to be saved with the primals. With the value, it is a forward pass."""
+        """Its last result is saved with the primals. With the value, it is a forward pass."""
         raise NotImplementedError
 
     def reverse_of(self, rule: DeferredRule) -> DeferredRule:
@@ -102,7 +102,7 @@ def by_approximation(
 
 
 def second_derivative(of: Curvature, tangents: Values, second: Sequence[int]) -> Values:
-    """`tangents` are by position among the derivative's operands, and belong to the call's `second`."""
+    """`tangents` are by position in `of.operands`, and belong to the call's operands `second`."""
     call = of.derivative.call
     chosen = choose(call.origin, declared(call.origin, Approximation))
     rules = {

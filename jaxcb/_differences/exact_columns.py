@@ -108,7 +108,7 @@ class _Columns(Derivative, Driver):
                 slopes = push(colours)
                 with np.errstate(all="ignore"):
                     inputs, part = products.times_cotangents(
-                        factors, slopes, colours, group.pattern and group.pattern.colouring()
+                        factors, slopes, colours, group.colouring
                     )
                 pulled[..., inputs] = part
             found |= zip(group.stepped, batch.arrays(pulled, group.ports), strict=True)
@@ -124,7 +124,7 @@ class _Columns(Derivative, Driver):
         colours: slice,
     ) -> Array:
         """The JVPs of some colours, in the shape (elements, colours, results)."""
-        colour = group.pattern.colouring().colour if group.pattern else np.arange(group.width)
+        colour = group.colouring.colour if group.colouring else np.arange(group.width)
         ones = (colour == np.arange(colours.start, colours.stop)[:, None]).astype(float)
         # The colours' axis comes first, unless it would misalign the arguments.
         new = (len(ones),) * self.is_batched

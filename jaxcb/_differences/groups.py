@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxcb._autodiff import flat
-from jaxcb._differences.numerics.sparsity import Pattern
+from jaxcb._differences.numerics.sparsity import Colouring, Pattern
 from jaxcb._differences.options import SteppedOperand
 from jaxcb._model.operation import Port
 
@@ -48,8 +48,12 @@ class Group(NamedTuple):
         return sum(map(flat.width, self.ports))
 
     @property
+    def colouring(self) -> Colouring | None:
+        return self.pattern.colouring() if self.pattern else None
+
+    @property
     def columns(self) -> int:
-        return self.pattern.colouring().count if self.pattern else self.width
+        return self.colouring.count if self.colouring else self.width
 
 
 def grouped(
@@ -74,7 +78,7 @@ def check_columns(name: str, stepped: Sequence[SteppedOperand], live: Mapping[in
         raise ValueError(
             f"{name}.def_finite_difference: reverse mode in {largest.name}, of shape "
             f"{largest.shape}, needs {columns:,} columns of the Jacobian, each at least one call, "
-            f"and the limit is {_MOST_COLUMNS:,}. Give its sparsity, or an exact rule with def_vjp, "
+            f"and the limit is {_MOST_COLUMNS:,}. Give its sparsity, or an exact rule: def_vjp, "
             "def_transpose or def_value_and_jacobian. If it is a constant, put it in "
             "nondiff_argnames."
         )

@@ -90,7 +90,7 @@ class OfDifferences(Derivative, Driver):
         return [(self.precise_function, [*map(self.precise, operands[: self.function_size])])]
 
     def rank_for(self, batch_rank: int) -> int:
-        """The batch axes that the function gets. A vectorised one gets no fewer than it is used to."""
+        """The function's batch axes. A vectorised one gets no fewer than it is used to."""
         if self.callee.vmap_method in LOOPED_METHODS:
             return 1
         return max(batch_rank, self.is_batched)
@@ -118,13 +118,13 @@ class OfDifferences(Derivative, Driver):
 
 @dataclass(frozen=True)
 class SavedSlopes(OfDifferences):
-    """The slopes in each operand, for the forward pass to save: by rows, less any outside a pattern."""
+    """Each operand's slopes for the forward pass to save, by rows, and within any pattern."""
 
     def __str__(self) -> str:
         return f"slopes({self.function})"
 
     @functools.cached_property
-    def results(self) -> tuple[Port, ...]:  # type: ignore[override]
+    def results(self) -> tuple[Port, ...]:
         def port(own: SteppedOperand) -> Port:
             results = self.live_ports.values()
             size = sum(map(flat.width, results)) * flat.width(own.port)
@@ -148,12 +148,14 @@ class SavedSlopes(OfDifferences):
         for group in self.groups if sampling.elements.size else ():
             pattern = group.pattern
             with sampling.around(group) as (around, findings):
-                lines = Lines(around, around.reach, pattern and pattern.colouring())
+                lines = Lines(around, around.reach, group.colouring)
                 slopes = products.jacobian(lines, findings)
                 for own, span in zip(
                     group.stepped, flat.spans(map(flat.width, group.ports)), strict=True
                 ):
-                    if pattern:
+                    if pattern and len(group.stepped) == 1:
+                        part = slopes
+                    elif pattern:
                         part = slopes[
                             :, (span.start <= pattern.columns) & (pattern.columns < span.stop)
                         ]
@@ -248,7 +250,7 @@ class Differences(OfDifferences, LinearAtPoint):
             own = np.concatenate([np.arange(spans[o].start, spans[o].stop) for o in group.stepped])
             with sampling.around(group) as (around, findings):
                 if self.transposed:
-                    lines = Lines(around, around.reach, group.pattern and group.pattern.colouring())
+                    lines = Lines(around, around.reach, group.colouring)
                     pulled = products.pull_back(lines, vectors[elements], findings)
                     found[elements[:, None], :, own] = pulled.swapaxes(1, 2)
                 else:

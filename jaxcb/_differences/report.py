@@ -9,7 +9,7 @@ import numpy as np
 from jaxcb._autodiff import flat
 from jaxcb._base.advice import Adviser
 from jaxcb._base.errors import CallbackError
-from jaxcb._differences.numerics.slopes import Findings, Place
+from jaxcb._differences.numerics.findings import Findings, Place
 from jaxcb._differences.numerics.steps import Method
 from jaxcb._model.operation import Port
 
@@ -29,7 +29,7 @@ def report(
         return names + (f" and {more:,} more" if (more := len(place.inputs) - 3) > 0 else "")
 
     if findings.contradiction:
-        place, real, predicted = findings.contradiction
+        place, real, predicted, is_sparse = findings.contradiction
         found = (
             f"{name}.def_finite_difference: a real step in {moved(place)} changes "
             f"{entry_name(results, place.result)} by {real:.4g}, where the slopes give "
@@ -40,7 +40,7 @@ def report(
             causes = [
                 'the function is not analytic, as method="complex" needs. Replace abs, conj, .real '
                 'and np.linalg.norm, or use method="central"',
-                *causes * findings.is_sparse,
+                *causes * is_sparse,
             ]
         raise CallbackError(f"{found}So {'. Or '.join(causes)}.")
     if findings.unsteady:

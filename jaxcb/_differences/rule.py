@@ -214,7 +214,10 @@ class FiniteDifferenceRule(Approximation):
                     f"{call}.def_finite_difference: {port.name} is complex, and so has no bounds. "
                     "Give bounds to the real arguments only, in a dict by name."
                 )
-            whole, scale = (for_argument(own, argument) for own in (self.patterns, self.scales))
+            whole, scale = (
+                for_argument(self.patterns, argument),
+                for_argument(self.scales, argument),
+            )
             patterns = call_patterns.by_result(call, whole, operand) if whole else None
             return SteppedOperand(operand, port, scale, bounds, patterns)
 
@@ -222,7 +225,7 @@ class FiniteDifferenceRule(Approximation):
 
     @staticmethod
     def can_batch(call: TracedCall, moved: Collection[int]) -> bool:
-        """Without a signature, a new leading axis makes NumPy misalign arrays of different ranks."""
+        """Without a signature, a new leading axis misaligns arrays of different ranks."""
         method = call.callee.vmap_method
         ranks = {
             len(port.shape)

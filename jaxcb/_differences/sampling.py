@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +13,8 @@ import numpy as np
 from jaxcb._autodiff import flat
 from jaxcb._differences import vectors
 from jaxcb._differences.groups import Group
+from jaxcb._differences.numerics.findings import Findings
 from jaxcb._differences.numerics.lines import BATCH_BYTES, Neighbourhood
-from jaxcb._differences.numerics.slopes import Findings
 from jaxcb._differences.numerics.steps import Array, reach_of
 from jaxcb._differences.options import SteppedOperand
 from jaxcb._differences.report import report
@@ -36,7 +36,7 @@ class Sampling:
         evaluate: Evaluate,
     ) -> None:
         self._operation, self._batch, self._request = operation, batch, request
-        self._evaluate, self._errstate = evaluate, np.geterr()
+        self._evaluate, self._errstate = evaluate, dict[str, Any](np.geterr())
         *self._operands, words = point
         layout = operation.layout
         self._record = record = layout.read(words)
@@ -65,14 +65,14 @@ class Sampling:
             return values
 
         with np.errstate(all="ignore"):
-            x, limits = zip(*map(self._limits, group.stepped), strict=True)
-            x, (resolution, *rest) = np.concatenate(x, 1), map(np.hstack, zip(*limits, strict=True))
+            fields = zip(*map(self._limits, group.stepped), strict=True)
+            x, resolution, *rest = (np.hstack(own) if len(own) > 1 else own[0] for own in fields)
             options = dict(zip(("modulus", "scale", "lower", "upper"), rest, strict=True))
             reach = reach_of(x, scheme, resolution=resolution, **options)
             inputs = np.arange(group.width)[None]
             yield (
                 Neighbourhood(
-                    function, scheme, self.elements, x, self._value, reach, resolution, inputs
+                    function, scheme, self.elements, x, self._value(), reach, resolution, inputs
                 ),
                 findings,
             )
@@ -98,19 +98,15 @@ class Sampling:
         _, distinct, copies = np.unique(keys.view(f"V{keys.shape[1]}")[:, 0], True, True)
         return distinct, copies
 
-    def _limits(self, own: SteppedOperand) -> tuple[Array, list[Array]]:
-        """An operand's vectors; and its epsilon, modulus, scale and bounds in the same shape."""
+    def _limits(self, own: SteppedOperand) -> list[Array]:
+        """An operand's vectors, and its epsilon, modulus, scale and bounds in the same shape."""
         dtype, count = self._operation.precise(own.port).dtype, len(self.elements)
         given = self._batch.rows(self._operands[own.position], self.elements).astype(dtype)
         x = np.broadcast_to(vectors.flatten([given], 1), (count, flat.width(own.port)))
 
         def spread(values: Array | float) -> Array:
             whole = np.broadcast_to(values, (count, *own.port.shape)).reshape(count, -1)
-            return (
-                np.repeat(whole.astype(float), 2, 1)
-                if flat.parts(own.port) == 2
-                else np.asarray(whole, float)
-            )
+            return np.asarray(np.repeat(whole, 2, 1) if flat.parts(own.port) == 2 else whole, float)
 
         def option(values: Array) -> Array:
             if (depth := values.ndim - len(own.port.shape)) > 0:
@@ -121,9 +117,8 @@ class Sampling:
         bounds = own.bounds.rounded_inwards(dtype) if own.bounds else np.array([-np.inf, np.inf])
         scale = own.scale.size if own.scale else np.array(np.nan)
         epsilon = np.full((1, x.shape[1]), float(jnp.finfo(dtype).eps))
-        return x, [epsilon, spread(abs(given)), *map(option, (scale, *bounds))]
+        return [x, epsilon, spread(abs(given)), *map(option, (scale, *bounds))]
 
-    @functools.cached_property
     def _value(self) -> Array:
         operation, values = self._operation, dict(self._operation.layout.values)
         if self._is_nested or operation.is_of_a_derivative or not values:
@@ -190,12 +185,15 @@ class Sampling:
             types = operation.function_types([x.dtype for x in self._operands])
             operands = [np.asarray(x, dtype) for x, dtype in zip(operands, types, strict=True)]
         # What NumPy would say of a point that the user never chose is of no use to them.
-        quiet = {kind: "ignore" for kind, how in self._errstate.items() if how == "warn"}
+        quiet: dict[str, Any] = {
+            kind: "ignore" for kind, how in self._errstate.items() if how == "warn"
+        }
         with np.errstate(**self._errstate | (quiet if request.is_tolerant else {})):
             results = self._evaluate(function, operands, request)
         rows = [
             results[index].reshape(-1, *port.shape) if flat.width(port) else np.zeros((1, 0))
             for index, port in operation.live_ports.items()
         ]
-        values = vectors.flatten([np.broadcast_to(x, (count, *x.shape[1:])) for x in rows], 1)
-        return np.ascontiguousarray(values).view(complex) if is_complex else values
+        values = vectors.flatten([x if len(x) == count else x.repeat(count, 0) for x in rows], 1)
+        values = np.require(values, requirements=["C", "W"])
+        return values.view(complex) if is_complex else values

@@ -53,6 +53,8 @@ class Batch:
             return x.reshape(1, *core)
         if (elements == elements[0]).all():
             elements = elements[:1]
+        if own == self.shape and x.flags.c_contiguous:
+            return x.reshape(self.size, *core).take(elements, 0)
         index = np.unravel_index(elements, self.shape)
         rows: Array = x[tuple(at if size > 1 else 0 for at, size in zip(index, own, strict=True))]
         return rows

@@ -79,7 +79,7 @@ def _view(index: int, port: Port) -> HostArray:
     shape = _core.port_shape(index)
     if not (size := math.prod(shape) * port.dtype.itemsize):
         return np.empty(shape, port.dtype)
-    memory = (ctypes.c_char * size).from_address(_core.port_address(index))
+    memory: Any = (ctypes.c_char * size).from_address(_core.port_address(index))
     return np.frombuffer(memory, port.dtype).reshape(shape)
 
 

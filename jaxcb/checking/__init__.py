@@ -30,8 +30,8 @@ def check(f: BufferCallback, /, *args: Any, **kwargs: Any) -> Report:
 
     It runs under `debug()`, and compares `vmap` with a loop, declared linearity with the
     function, `def_fwd` with the function, and each rule with finite differences and the
-    dot-product identity. The directions are random, so the number of calls does not grow with the
-    size of the arrays.
+    dot-product identity. A large array gets a few random directions, so the number of calls does
+    not grow with its size. For `def_finite_difference`, it suggests a `step` and a `scale`.
 
     Args:
         f: A callback, or a method that is one.

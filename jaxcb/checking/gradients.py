@@ -153,8 +153,8 @@ class _Derivative:
 
     def _at_edge(self, rule: Rule, result: int) -> str:
         return (
-            f"warning: def_{rule.kind} {self._where(result)} gives no derivative here, as at a jump "
-            "or at the end of the function's domain. There, give bounds=, which keeps steps inside"
+            f"warning: def_{rule.kind} {self._where(result)} gives no derivative here, as at a "
+            "jump or the end of the function's domain. There, give bounds=, to keep steps inside"
         )
 
     def _at_kink(self, rule: Rule, result: int) -> str | None:

@@ -139,7 +139,7 @@ class Reference:
 
     @property
     def steps(self) -> Wide | None:
-        """The best central step for each real value. None if the first one that it tried will do."""
+        """The best central step for each real value. None if the usual one will do."""
         best = np.take_along_axis(self._step, np.nan_to_num(abs(self._value)).argmax(1)[:, None], 1)
         factors = (best / self._lines.reach.central)[:, 0]
         if not (np.abs(np.log10(factors)) > 1).any():
@@ -149,7 +149,7 @@ class Reference:
 
     @functools.cached_property
     def misprediction(self) -> float:
-        """How far the slopes are from those over a step of 1%, if the function's shape cannot be why."""
+        """How far the slopes are from those over a step of 1%, beyond what curvature explains."""
         lines = self._lines
         with np.errstate(all="ignore"):
             step = np.minimum(_LONG_STEP, lines.reach.longest)

@@ -69,9 +69,9 @@ def doubt_tolerance(name: str, reference: Reference) -> str | None:
         return None
     return (
         f"warning: the slope in {name} over short steps misses the change over a step of 1% by "
-        f"{reference.misprediction:.0%}. If the function is an adaptive solver, that is the slope of "
-        "its own steps and not of the equation: tighten its tolerance. Otherwise a kink or a jump "
-        "is near"
+        f"{reference.misprediction:.0%}. If the function is an adaptive solver, that is the "
+        "slope of its own steps and not of the equation: tighten its tolerance. Otherwise a kink "
+        "or a jump is near"
     )
 
 

@@ -18,7 +18,7 @@ constexpr int64_t kShareOfTime = 20;
 constexpr int64_t kQuickNanoseconds = 2000;
 constexpr unsigned kUntimedCalls = 32;
 
-/// Measured. Beyond the caches, memory is slower, and a copy also faults its pages in.
+/// An estimate. Beyond the caches, memory is slower, and a copy also faults its pages in.
 int64_t nanoseconds_to_audit(size_t bytes) {
   if (bytes > kLargestCopied) return static_cast<int64_t>(bytes / kPageStride * 25);
   return static_cast<int64_t>(bytes / (bytes <= size_t{8} << 20 ? 14 : 4));

@@ -19,7 +19,7 @@ BATCH_BYTES = 16 << 20
 class Neighbourhood:
     """Its arrays have a row for each batch element."""
 
-    #: Takes the element of each point, and the points. Gives their values, or NaN where it fails.
+    #: Takes the element of each point, and the points. Gives new values, NaN where it fails.
     function: Callable[[Array, Array], Array]
     scheme: Scheme
     elements: Array
@@ -51,12 +51,20 @@ class Neighbourhood:
 
     @property
     def points_per_batch(self) -> int:
-        return BATCH_BYTES // (8 * (self.x.shape[1] + self.value.shape[1]))
+        return int(BATCH_BYTES // (self.x[0].nbytes + self.value[0].nbytes))
+
+    @cached_property
+    def has_value(self) -> Array:
+        return np.isfinite(self.value)
 
     @cached_property
     def rounding(self) -> Array:
-        rounding: Array = self.scheme.rounding * np.abs(self.value)
-        return rounding
+        return np.where(self.has_value, self.scheme.rounding * np.abs(self.value), 0)
+
+    @cached_property
+    def spacing(self) -> Array:
+        """Between each input and the next number of its type."""
+        return np.ldexp(self.resolution / 2, np.frexp(self.x)[1])
 
     def sample(self, moves: Sequence[tuple[Array, Array]]) -> list[Array]:
         """The changes in the value, from one batch of calls.
@@ -68,7 +76,7 @@ class Neighbourhood:
         rows = np.concatenate([wanted.nonzero()[0] for _, wanted in moves])
         size = self.value.shape[1]
         points = [at.reshape(-1, at.shape[2]) if use.all() else at[use] for at, use in moves]
-        values, changes = self.value[:0], []
+        values, changes = np.zeros((0, size)), []
         if rows.size:
             values = self.function(self.elements[rows], np.concatenate(points))
         for (_, wanted), own in zip(moves, points, strict=True):
@@ -77,7 +85,8 @@ class Neighbourhood:
                 all_values = np.repeat(self.value[:, None], wanted.shape[1], 1).astype(found.dtype)
                 all_values[wanted] = found
                 found = all_values
-            changes.append(found.reshape(*wanted.shape, size) - self.value[:, None])
+            changes.append(found.reshape(*wanted.shape, size))
+            changes[-1] -= self.value[:, None]
         return changes
 
 
@@ -112,11 +121,12 @@ class Lines:
         above = least(np.where(is_up, own.above, own.below), np.inf)
         below = least(np.where(is_up, own.below, own.above), np.inf)
         steps = (np.minimum(least(step), np.maximum(above, below)) for step in own[1:6])
-        return cls(
-            around, Reach(least(own.size, 1), *steps, above, below), None, line_of_input, direction
-        )
+        reach = Reach._make([least(own.size, 1), *steps, above, below])
+        return cls(around, reach, None, line_of_input, direction)
 
     def __getitem__(self, rows: slice) -> Lines:
+        if rows.stop - rows.start >= len(self.around.x):
+            return self
         along = (None if own is None else own[rows] for own in (self.line_of_input, self.direction))
         reach = Reach(*(field[rows] for field in self.reach))
         return Lines(self.around[rows], reach, self.colouring, *along)
@@ -124,6 +134,16 @@ class Lines:
     @property
     def colours(self) -> int:
         return self.colouring.count if self.colouring else self.reach.size.shape[1]
+
+    @property
+    def per_result(self) -> Array | int:
+        """How many lines reach each result."""
+        return self.colouring.per_row if self.colouring else self.colours
+
+    @cached_property
+    def is_moved(self) -> Array:
+        is_moved: Array = (self.reach.first > 0) & self.around.has_value.any(1, keepdims=True)
+        return is_moved
 
     @cached_property
     def smallness(self) -> Array:
@@ -144,35 +164,35 @@ class Lines:
             yield slice(start, min(start + size, self.colours))
 
     def owners(self, colours: slice) -> Array:
-        """The line of each slope, or -1, in a shape that broadcasts to (colours, results)."""
+        """The line of each slope, in a shape that broadcasts to (colours, results)."""
         if self.colouring:
             return self.colouring.entries(colours).owners
         return np.arange(colours.start, colours.stop)[:, None]
 
-    def per_slope(self, of_lines: Array, colours: slice, absent: float = 0) -> Array:
+    def per_slope(self, of_lines: Array, colours: slice) -> Array:
         if not self.colouring:
             return of_lines[:, colours, None]
-        padded = np.concatenate([of_lines, np.full_like(of_lines[:, :1], absent)], 1)
-        return padded.take(self.owners(colours), 1)
+        padded = np.concatenate([of_lines, np.zeros_like(of_lines[:, :1])], 1)
+        return padded.take(self.owners(colours), 1, mode="clip")
 
     def largest_per_line(self, of_slopes: Array, colours: slice) -> Array:
-        """Zero for the lines of other colours. NaN does not count."""
+        """Zero for the lines of other colours."""
         found = np.zeros((len(of_slopes), self.reach.size.shape[1] + 1))
         if self.colouring:
-            places = self.owners(colours) + found.shape[1] * np.arange(len(found))[:, None, None]
-            np.fmax.at(found.ravel(), places.ravel(), of_slopes.astype(float).ravel())
+            places = self.owners(colours)
+            if len(found) > 1:
+                places = places + found.shape[1] * np.arange(len(found))[:, None, None]
+            np.maximum.at(found.ravel(), places.ravel(), np.asarray(of_slopes, float).ravel())
         else:
-            found[:, colours] = np.fmax.reduce(of_slopes, 2, initial=0)
+            found[:, colours] = of_slopes.max(2, initial=0)
         return found[:, :-1]
 
     def exact(self, offsets: Array) -> Array:
         """Shortens offsets so that adding one to its input does not round."""
         if self.direction is not None:
             return offsets
-        _, exponent = np.frexp(np.abs(self.around.x) + np.abs(offsets))
-        spacing = np.ldexp(self.around.resolution / 2, exponent)
-        shortened = np.trunc(offsets / spacing) * spacing
-        return np.where(np.abs(shortened) > 0, shortened, offsets)
+        shortened = np.trunc(offsets / self.around.spacing) * self.around.spacing
+        return np.where((shortened != 0) & np.isfinite(shortened), shortened, offsets)
 
     def offsets(self, step: Array) -> tuple[Array, Array]:
         near, far = self.reach.offsets(step)
@@ -190,15 +210,15 @@ class Lines:
         colour = self.line_of_input
         if colour is None:
             colour = (self.colouring.colour if self.colouring else np.arange(x.shape[1]))[None]
-        is_own = colour[:, None] == np.arange(colours.start, colours.stop)[:, None]
-        is_moved = is_own & (moves != 0)[:, None]
-        return np.where(is_moved, self._moved(moves)[:, None], x[:, None]), is_moved.any(2)
+        is_moved = (colours.start <= colour) & (colour < colours.stop) & (moves != 0)
+        count, moved = colours.stop - colours.start, np.flatnonzero(is_moved)
+        element, input_ = np.divmod(moved, x.shape[1]) if len(x) > 1 else (0, moved)
+        call = element * count + colour.take(moved if len(colour) > 1 else input_) - colours.start
+        points = np.repeat(x[:, None].astype(moves.dtype, copy=False), count, 1)
+        points.put(call * x.shape[1] + input_, (x + moves).take(moved))
+        return points, np.bincount(call, minlength=len(x) * count).reshape(len(x), count) > 0
 
     def move_together(self, offsets: Array) -> tuple[Array, Array]:
-        return self._moved(self.per_input(offsets))[:, None], offsets.any(1, keepdims=True)
-
-    def _moved(self, moves: Array) -> Array:
-        if moves.dtype.kind != "c":  # Rounding may have carried it past a bound.
-            moves = np.clip(moves, -self.around.reach.below, self.around.reach.above)
-        moved: Array = self.around.x + moves
-        return moved
+        return (self.around.x + self.per_input(offsets))[:, None], np.asarray(
+            offsets.any(1, keepdims=True)
+        )

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxcb._differences.numerics.findings import Findings
 from jaxcb._differences.numerics.lines import Lines, Neighbourhood
-from jaxcb._differences.numerics.slopes import Block, Findings, Slopes
+from jaxcb._differences.numerics.slopes import Block, Slopes
 from jaxcb._differences.numerics.sparsity import Colouring, Pattern
 from jaxcb._differences.numerics.steps import Array
 
@@ -63,16 +64,14 @@ def push_forward(
 ) -> Array:
     is_finite = np.isfinite(tangents).all(2, keepdims=True)
     tangents = np.where(is_finite & (around.reach.first > 0)[:, None], tangents, 0)
-    is_needed, count = tangents.any(1), tangents.shape[1]
+    count = tangents.shape[1]
     colouring = pattern.colouring() if pattern and count > 1 else None
-    if not colouring and is_needed.any():
-        inputs = np.flatnonzero(is_needed.any(0))
-        around, tangents, is_needed = (
-            around.in_inputs(inputs),
-            tangents[..., inputs],
-            is_needed[:, inputs],
-        )
-    columns = Lines(around, around.reach._replace(first=around.reach.first * is_needed), colouring)
+    if not colouring and tangents.any():
+        inputs = np.flatnonzero(tangents.any((0, 1)))
+        around, tangents = around.in_inputs(inputs), tangents[..., inputs]
+    columns = Lines(
+        around, around.reach._replace(first=around.reach.first * tangents.any(1)), colouring
+    )
     bands = None
     # Columns share one check, while each direction needs its own.
     if columns.colours >= 2 * count:
@@ -117,7 +116,7 @@ def _bands(around: Neighbourhood, direction: Array) -> Array:
 
 def _blocks(lines: Lines, findings: Findings) -> Iterator[tuple[slice, Block]]:
     """As many elements together as one batch of calls holds."""
-    per_line = 2 if lines.around.scheme.method == "central" else 1
+    per_line = 1 + lines.around.scheme.is_central
     size = max(1, lines.around.points_per_batch // (per_line * lines.colours + 2))
     for start in range(0, len(lines.around.x), size):
         rows = slice(start, start + size)
@@ -130,11 +129,16 @@ def sparse_product(
 ) -> Array:
     """Each slope takes from its place in `sources`, and adds to its place in `targets`."""
     product = np.zeros((*vectors.shape[:2], size))
-    places = (targets + size * np.arange(len(vectors))[:, None]).ravel()
+    places = (
+        (targets + size * np.arange(len(vectors))[:, None]).ravel() if len(vectors) > 1 else targets
+    )
+    is_finite = bool(np.isfinite(slopes).all())
     for direction in range(vectors.shape[1]):
-        factors = vectors[:, direction].take(sources, 1)
-        terms = np.where(factors == 0, 0, factors * slopes).ravel()
-        product[:, direction] = np.bincount(places, terms, len(vectors) * size).reshape(-1, size)
+        terms = vectors[:, direction].take(sources, 1, mode="clip")
+        np.multiply(terms, slopes, out=terms, where=is_finite or terms != 0)
+        product[:, direction] = np.bincount(places, terms.ravel(), len(vectors) * size).reshape(
+            -1, size
+        )
     return product
 
 

@@ -8,8 +8,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxcb._differences.numerics.ladder import FAIR, Advice, Estimate, Ladder, Rungs, Task
+from jaxcb._differences.numerics.findings import Place
+from jaxcb._differences.numerics.ladder import FAIR, Estimate, Ladder, Rungs, Task
 from jaxcb._differences.numerics.lines import Lines
+from jaxcb._differences.numerics.next_step import Advice, advise
 from jaxcb._differences.numerics.steps import Array
 
 T = TypeVar("T", Advice, Estimate)
@@ -32,6 +34,14 @@ class Found(NamedTuple):
     #: The steps and slopes of the first one that is unsteady.
     seen: tuple[Array, Array] | None
 
+    def first(self, where: Array, lines: Lines) -> Place:
+        at = where.argmax()
+        element, _, result = (int(index[at]) for index in self.place)
+        offsets = np.zeros_like(lines.reach.size)
+        offsets[element, self.line[at]] = 1
+        inputs = lines.around.inputs[0, lines.per_input(offsets)[element] != 0]
+        return Place(int(lines.around.elements[element]), inputs, result)
+
 
 class Search:
     """For the slopes of some colours where `is_open`.
@@ -41,7 +51,7 @@ class Search:
 
     def __init__(self, lines: Lines, colours: slice, is_open: Array, trusted: Array) -> None:
         self.lines, self.colours, around = lines, colours, lines.around
-        is_open = is_open & np.isfinite(around.value)[:, None]
+        is_open = is_open & around.has_value[:, None]
         self.place = element, _, result = is_open.nonzero()
         self.line = np.broadcast_to(lines.owners(colours), is_open.shape[1:])[self.place[1:]]
         # Indices into the flattened arrays of the lines, and of the values.
@@ -60,7 +70,7 @@ class Search:
         task = self._task(ladders)
         finished: list[tuple[Array, Rungs]] = []
         while active.size:
-            steps = self._next_steps(active, _judged(ladders, task, active, Ladder.advice))
+            steps = self._next_steps(active, _judged(ladders, task, active, advise))
             goes_on = (steps.take(self.own[active]) > 0) & (len(ladders.far) < _MOST_RUNGS)
             finished.append((active[~goes_on], Rungs(*(own[:, ~goes_on] for own in ladders))))
             if (active := active[goes_on]).size:
@@ -78,8 +88,8 @@ class Search:
     def _first_rung(self, known: Rungs | None) -> Rungs:
         reach, slopes = self.lines.reach, np.arange(len(self.own))
         if known:
-            offsets = (field.take(self.own) for field in known[:2])
-            return Rungs(*offsets, known.at_near[self.place], known.at_far[self.place])
+            near, far = known.near.take(self.own), known.far.take(self.own)
+            return Rungs(near, far, known.at_near[self.place], known.at_far[self.place])
         rung = self._rung(*self.lines.offsets(reach.central), slopes)
         is_edge = ~np.isfinite(rung.at_near) & np.isfinite(rung.at_far) & (rung.near < 0)
         if self.lines.around.scheme.method == "forward" and is_edge.any():
@@ -102,7 +112,12 @@ class Search:
         if_flat = np.where(is_beside, np.maximum(tenth, usual), longest)
         magnitude = np.fmax.reduce(np.abs(around.value), 1)[self.place[0]]
         good, rounding = lines.tolerance.take(own), around.rounding.take(self.row)
-        return Task(step, usual, shortest, tenth, longest, if_flat, good, rounding, magnitude)
+        # A difference of differences in float32 has few digits to lose.
+        fair = np.maximum(
+            good,
+            max(FAIR, min(40 * around.scheme.tolerance, 0.15) * (around.scheme.role == "outer")),
+        )
+        return Task(step, usual, shortest, tenth, longest, if_flat, good, fair, rounding, magnitude)
 
     def _next_steps(self, active: Array, advice: Advice) -> Array:
         """Each line follows the advice for its least steady slope that still matters."""
@@ -132,7 +147,7 @@ class Search:
 
         scaled = self.largest_scaled[self.row] / np.maximum(self.size, 10 * task.longest)
         largest = np.max([scaled, self.largest[self.row], self.largest_of_line[self.own]], 0)
-        fair = np.maximum(FAIR, task.good)
+        fair = task.fair
         is_small = (found.error <= fair * np.maximum(largest, found.excuse)) & ~found.jumps
         is_unsteady = ~((found.misfit <= fair) | is_small & np.isfinite(found.slope) | is_plateau)
         slope = np.where(is_unsteady, np.nan, np.where(is_plateau, 0, found.slope))
@@ -161,7 +176,8 @@ class Search:
         shift, change = np.abs(far - offsets.take(self.own)), np.abs(changes[self.place] - at_far)
         # The edge of a stair would give far more.
         is_smooth: Array = (change > 0) & (change < 100 * shift * np.abs(at_far / far))
-        return is_smooth & (shift < flat_step / 100)
+        is_smooth &= shift < flat_step / 100
+        return is_smooth
 
 
 def _judged(ladders: Rungs, task: Task, slopes: Array, judge: Callable[[Ladder], T]) -> T:

@@ -128,6 +128,7 @@ class Colouring:
         self.count = int(self.colour.max(initial=-1)) + 1
         self._order = np.argsort(self.colour[pattern.columns], kind="stable")
         self._ends = np.searchsorted(self.colour[self._columns[self._order]], range(self.count + 1))
+        self.per_row = np.bincount(pattern.rows, minlength=pattern.shape[0])
         self._last: tuple[slice, Entries] | None = None
 
     @property
@@ -137,10 +138,11 @@ class Colouring:
     def entries(self, colours: slice) -> Entries:
         if (last := self._last) and last[0] == colours:
             return last[1]
-        own = self._order[self._ends[colours.start] : self._ends[colours.stop]]
+        own: Any = self._order[self._ends[colours.start] : self._ends[colours.stop]]
+        own = slice(None) if len(own) == self.size else own
         rows, columns = self._rows[own], self._columns[own]
         places = (self.colour[columns] - colours.start) * self.shape[0] + rows
-        owners = np.full((colours.stop - colours.start, self.shape[0]), -1)
+        owners = np.full((colours.stop - colours.start, self.shape[0]), self.shape[1])
         owners.put(places, columns)
         self._last = colours, Entries(own, rows, columns, places, owners)
         return Entries(own, rows, columns, places, owners)
@@ -150,9 +152,10 @@ class Entries(NamedTuple):
     """Those of some colours."""
 
     #: Among all those of the pattern.
-    positions: Indices
+    positions: Indices | slice
     rows: Indices
     columns: Indices
-    #: In the flattened `owners`, which has the input that moves each result in each colour, or -1.
+    #: In the flattened `owners`, which has the input that moves each result in each colour. Where
+    #: none does, it has the number of inputs.
     places: Indices
     owners: Indices

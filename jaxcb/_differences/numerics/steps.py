@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -27,7 +28,12 @@ class Scheme:
     #: In a difference of differences, the "inner" one gives the function of the "outer" one.
     role: Literal["alone", "inner", "outer"] = "alone"
 
-    @property
+    @cached_property
+    def is_central(self) -> bool:
+        """Whether a first step has two points. An inner difference has to be accurate."""
+        return self.method == "central" or self.role == "inner"
+
+    @cached_property
     def noise(self) -> float:
         """The relative error that the function's values are expected to have."""
         noise = self.epsilon
@@ -36,28 +42,28 @@ class Scheme:
         # The outer difference magnifies the inner one's noise, but not its smooth error.
         return float(noise ** {"alone": 1, "inner": 0.87, "outer": 2 / 3}[self.role])
 
-    @property
+    @cached_property
     def rounding(self) -> float:
         """The same, as far as it is certain: a user's step may be long for other reasons."""
         return float(self.epsilon ** (2 / 3 if self.role == "outer" else 1)) / 2
 
-    @property
+    @cached_property
     def unit(self) -> float:
         """The central step for a value of 1, which balances noise against the formula's error."""
         return float(self.noise ** (1 / 3))
 
-    @property
+    @cached_property
     def tolerance(self) -> float:
         """The relative error at which a slope needs no search."""
         return float(max(min(self.epsilon**0.25, 3e-3), 4 * self.unit**2))
 
-    @property
+    @cached_property
     def tight_tolerance(self) -> float:
         """The same where the error is the step's fault, and not the function's."""
         factor = {"alone": 1e4, "inner": 1, "outer": 100}[self.role]
         return min(self.tolerance, factor * self.unit**2)
 
-    @property
+    @cached_property
     def floor(self) -> float:
         """The fraction of a line's largest slope below which its others count as that large."""
         best = self.noise**0.5 if self.method == "forward" else self.unit**2
@@ -80,9 +86,12 @@ class Reach(NamedTuple):
     above: Array
     below: Array
 
+    def farther(self, step: Array) -> Array:
+        return np.where(self.above >= step, step, -step)
+
     def offsets(self, step: Array) -> tuple[Array, Array]:
         """The two points of a second-order difference: on both sides, if there is room."""
-        far = np.where(self.above >= step, step, -step)
+        far = self.farther(step)
         return np.where(np.minimum(self.above, self.below) >= step, -far, _NEARER * far), far
 
 
@@ -102,18 +111,16 @@ def reach_of(
     size = np.where(has_scale, scale, np.where((modulus > 0) & (modulus < np.inf), modulus, 1))
     # At most half of the way to zero, where the domain of log(x) ends.
     margin = np.where(modulus == np.abs(known), known / 2, 0)
-    above = np.minimum(np.maximum(upper - known, 0), np.where(margin < 0, -margin, np.inf))
-    below = np.minimum(np.maximum(known - lower, 0), np.where(margin > 0, margin, np.inf))
+    above = np.minimum(_room(upper - known), np.where(margin < 0, -margin, np.inf))
+    below = np.minimum(_room(known - lower), np.where(margin > 0, margin, np.inf))
     room = np.maximum(above, below)
-    shortest = np.maximum(
-        np.ldexp(1.15 * resolution, np.frexp(known)[1]) * (known != 0), 4 * scheme.least
-    )
+    shortest = np.maximum(1.15 * resolution * np.abs(known), 4 * scheme.least)
 
     # Below 1 a step shrinks more slowly than its value, which suits both log(x) and exp(x).
     knee = (2 * scheme.rounding) ** (1 / 3)
     smallness = np.where(has_scale, 1, np.clip(size, knee, 1))
     first = central = np.maximum(scheme.unit * size / np.cbrt(smallness), shortest)
-    if scheme.method == "forward" and scheme.role != "inner":
+    if scheme.method == "forward" and not scheme.is_central:
         unit = scheme.noise ** (0.5 if scheme.role == "alone" else 0.42)
         first = np.maximum(unit * size / np.sqrt(smallness), shortest)
     elif scheme.method == "complex":
@@ -123,10 +130,18 @@ def reach_of(
     usual = np.maximum(scheme.unit * np.where(has_scale, size, np.maximum(size, 1)), central)
     longest = np.maximum(0.1 * np.maximum(np.maximum(size, np.abs(known)), 1), usual)
     steps = (np.minimum(step, room) for step in (first, central, usual, shortest, longest))
-    return Reach(size, *steps, above, below)
+    return Reach._make([size, *steps, above, below])
 
 
-def parabola(near: Array, far: Array, at_near: Array, at_far: Array) -> tuple[Array, Array]:
+def _room(distance: Array) -> Array:
+    """A little less, so that rounding cannot carry a point past its bound."""
+    room: Array = np.maximum(distance * (1 - 2.0**-49), 0)
+    return room
+
+
+def parabola(
+    near: Array, far: Array, at_near: Array | int, at_far: Array | int
+) -> tuple[Array, Array]:
     """Through the origin and two changes: its slope, and what its bend adds to that over `far`."""
     secant = at_near / near
     bend = (at_far / far - secant) * (far / (far - near))
