@@ -21,7 +21,8 @@ USES_OF_CUPY := tests/gpu tests/calls/test_results.py tests/safety/test_nan_on.p
 # To the host route these are ordinary calls. test_difference_options.py takes it with every method
 # of differences, and test_random_programs.py under stacks of transformations.
 ORDINARY_CALLS := $(patsubst %,tests/derivatives/test_%.py,\
-	finite_difference second_differences difference_calls check_differences check compositions)
+	finite_difference second_differences difference_calls checked_differences check_differences \
+	step_rule check compositions)
 CONDA_PYTHON := $(CURDIR)/build/python3.14t/bin/python
 # One pip serves all environments, which saves installing and upgrading it in each.
 PIP := build/pip/bin/pip

@@ -90,8 +90,8 @@ def test_a_jump_is_nan_only_where_it_is_asked_for():
     f, _ = recorded(lambda x: np.floor(x) + x)
     x = jnp.array([2.0, 2.5])
     with pytest.warns(match=r"out\[0\] in x\[0\] is NaN.* were .* at .*step="):
-        pullback = jax.vjp(f, x)[1]
-        np.testing.assert_allclose(pullback(jnp.ones(2))[0], [np.nan, 1])
+        pullback = jax.block_until_ready(jax.vjp(f, x)[1])
+    np.testing.assert_allclose(pullback(jnp.ones(2))[0], [np.nan, 1])
     np.testing.assert_allclose(pullback(jnp.array([0.0, 1]))[0], [0, 1])
     np.testing.assert_allclose(jax.jvp(f, [x], [jnp.array([0.0, 1])])[1], [0, 1])
 
