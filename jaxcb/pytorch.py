@@ -16,12 +16,18 @@ _REFUSED = (
 
 
 def torch_callback(
-    fn: Callable[..., Any], result_shape_dtypes: Any = None, **options: Unpack[Options]
+    fn: Callable[..., Any],
+    result_shape_dtypes: Any = None,
+    *,
+    return_buffers: bool = False,
+    **options: Unpack[Options],
 ) -> BufferCallback:
     """Wraps a PyTorch function or module, with its derivatives from PyTorch's autograd.
 
     A module's callback takes a dict of parameters and buffers first. Those that it lacks are the
-    module's own, and constant. Code that draws random numbers needs `rng_key=` in the call, a JAX
+    module's own, and constant. Each call runs on a private copy of the module.
+
+    Code that draws random numbers needs `rng_key=` in the call, a JAX
     key. The function gets copies of its inputs, with int32 widened to int64. A tensor serves as an
     array. Strings arrive as they are, and so do integers and flags that it declares as such.
 
@@ -29,6 +35,8 @@ def torch_callback(
         fn: A function of tensors that returns tensors, or a `torch.nn.Module`.
         result_shape_dtypes: As for `buffer_callback`, and may hold tensors. By default, the
             result's types are inferred, without computing where PyTorch can.
+        return_buffers: Whether a module's callback returns `(result, buffers)`, with its persistent
+            buffers by name as the call has left them. Otherwise changing one is an error.
         **options: Those of `buffer_callback`, except for side effects, updates in place, `arrays`,
             `zero_out`, `executor` and `calls_jax`.
     """
@@ -47,5 +55,7 @@ def torch_callback(
             f"{name}: torch_callback needs PyTorch, but importing it failed ({error}). Install "
             "jaxcb's extra torch."
         ) from error
-    callback = assemble(name, fn, result_shape_dtypes, options)
-    return callback._made_by(torch_callback, fn, result_shape_dtypes, **options)
+    callback = assemble(name, fn, result_shape_dtypes, options, returns_buffers=return_buffers)
+    return callback._made_by(
+        torch_callback, fn, result_shape_dtypes, return_buffers=return_buffers, **options
+    )

@@ -1,11 +1,14 @@
 """Compares a callback with what plain PyTorch gives on a copy of its module."""
 
+import contextlib
 import copy
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+
+import jaxcb
 
 from support import assert_close
 
@@ -45,3 +48,10 @@ def assert_like_a_first_call(net, pristine, shift=0.0, x=X):
     assert_close(net(params, x), to_jax(expected))
     found = jax.grad(lambda params: (net(params, x) ** 2).sum())(params)
     assert_close(found, gradient_of((expected**2).sum(), twin), 1e-4)
+
+
+@contextlib.contextmanager
+def refused(pattern):
+    """By the trial, or when the call runs."""
+    with pytest.raises((ValueError, jaxcb.CallbackError), match=pattern), jaxcb.original_errors():
+        yield

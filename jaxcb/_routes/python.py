@@ -100,7 +100,7 @@ def route_to(
         for_handler,
         library,
         unused=_unused_operands(call, given),
-        safe=frozenset(ports) if is_ufunc else copied,
+        safe=frozenset(ports) if is_ufunc else copied | _watched_by_torch(call),
         writes_results=call.returns_result or is_ufunc,
         checks_stores=type(library) is Library and not call.returns_result,
         may_nest=callee.calls_jax,
@@ -111,6 +111,15 @@ def _unused_operands(call: Call, given: Sequence[Node]) -> frozenset[int]:
     used = {call.port_of(slot) for slot in nodes.leaves(Group(tuple(given)))}
     used.update(call.residual.primals if isinstance(call.residual, TakesResidual) else ())
     return frozenset(range(len(call.operands))) - used
+
+
+def _watched_by_torch(call: Call) -> frozenset[int]:
+    """`torch_callback` guards its primals itself. An audit would hold the weights once more."""
+    if not (call.callee.records_gradients and call.residual):
+        return frozenset()
+    if isinstance(call.residual, TakesResidual):
+        return frozenset(call.residual.primals)
+    return frozenset(range(len(call.operands)))
 
 
 def _enter_scope(

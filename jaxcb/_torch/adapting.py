@@ -21,16 +21,16 @@ from jaxcb._tracing.declaration import Declaration
 _FOREIGN = (str, torch.Tensor)
 
 
-def takes_integer(parameter: Parameter) -> bool:
+def _takes_integer(parameter: Parameter) -> bool:
     """Whether its default or its annotation is `int` or `bool`, alone or in a union."""
     text = inspect.formatannotation(parameter.annotation)
     return isinstance(parameter.default, int) or bool(re.search(r"\b(int|bool)\b", text))
 
 
 class Adapter:
-    def __init__(self, signature: inspect.Signature, model: modules.Model | None) -> None:
-        self._model = model
-        self._integers = {p.name for p in signature.parameters.values() if takes_integer(p)}
+    def __init__(self, signature: inspect.Signature, module: Any) -> None:
+        self._module = module
+        self._integers = {p.name for p in signature.parameters.values() if _takes_integer(p)}
 
     def __call__(
         self, declaration: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -54,8 +54,8 @@ class Adapter:
         kinds = set(map(type, jax.tree.leaves(value)))
         if not any(issubclass(kind, _FOREIGN) for kind in kinds):
             return value
-        if place == 0 and self._model is not None and isinstance(value, Mapping):
-            value = _less_own_weights(self._model, value, declaration.callee.compute_dtype)
+        if place == 0 and self._module is not None and isinstance(value, Mapping):
+            value = _less_own_weights(self._module, value, declaration.callee.compute_dtype)
 
         def adapted(path: Any, leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
@@ -65,20 +65,17 @@ class Adapter:
         return jax.tree.map_with_path(adapted, value)
 
 
-def _less_own_weights(
-    model: modules.Model, params: Mapping[str, Any], precision: Any
-) -> dict[str, Any]:
+def _less_own_weights(module: Any, params: Mapping[str, Any], precision: Any) -> dict[str, Any]:
     """Those of the module's own `state_dict()` need no copy, and no place in a program."""
-    with modules.SHARED_STATE:
-        weights = model.layout().weights
-        own = {
-            path
-            for path, value in params.items()
-            if isinstance(value, torch.Tensor)
-            and path in weights
-            and modules.memory_of(value) == modules.memory_of(weights[path].own)
-            and (precision is None or dtypes.from_torch(value.dtype) == precision)
-        }
+    weights = modules.weights_of(module)
+    own = {
+        path
+        for path, value in params.items()
+        if isinstance(value, torch.Tensor)
+        and path in weights
+        and modules.memory_of(value) == modules.memory_of(weights[path].own)
+        and (precision is None or dtypes.from_torch(value.dtype) == precision)
+    }
     # If another name of a tied weight has another value, the call must see both to refuse them.
     others = params.keys() - own
     return {

@@ -13,26 +13,23 @@ from jaxcb._tracing import arguments
 from jaxcb._tracing.declaration import Declaration
 
 
-def is_inexact(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
-
-
-class Forms(dict[tuple[Any, ...], list[tuple[Any, bool, bool]]]):
-    """By the number of positional arguments and the keywords: for each parameter, where its value
-    is given if at all, whether it is static, and whether it has no derivative."""
+class Forms(dict[tuple[Any, ...], list[tuple[str, Any, bool, bool]]]):
+    """By the number of positional arguments and the keywords: for each parameter, its name, where
+    its value is given if at all, whether it is static, and whether it has no derivative."""
 
     declaration: Declaration
 
-    def __missing__(self, key: tuple[Any, ...]) -> list[tuple[Any, bool, bool]]:
+    def __missing__(self, key: tuple[Any, ...]) -> list[tuple[str, Any, bool, bool]]:
         declaration = self.declaration
         slots = arguments.slots(declaration, range(key[0]), {name: name for name in key[1:]})
         self[key] = [
             (
+                name,
                 None if passing == "default" else place,
                 declaration.is_static(labels, None),
                 any(label in declaration.nondiff for label in labels),
             )
-            for _, labels, passing, place in slots
+            for name, labels, passing, place in slots
         ]
         return self[key]
 
@@ -45,19 +42,21 @@ class Arguments:
 
     def __init__(self, forms: Forms, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.leaves: list[Any] = []
-        #: For each of a rule's primals, where its leaves are, and its structure.
-        self._primals: list[tuple[range, Any]] = []
+        #: For each of a rule's primals, where its leaves are, its structure and its name.
+        self._primals: list[tuple[range, Any, str]] = []
         #: The leaves that have no derivative.
         self.constant: set[int] = set()
+        #: Whether `params` are aliases of XLA's buffers, which nothing may keep.
+        self.are_params_borrowed = False
         self._slots: list[tuple[str | None, Any, range | None]] = []
-        for place, is_static, is_constant in forms[len(args), *kwargs]:
+        for name, place, is_static, is_constant in forms[len(args), *kwargs]:
             value = () if place is None else (args if isinstance(place, int) else kwargs)[place]
             span = None
             if not is_static:
                 leaves, value = jax.tree_util.default_registry.flatten(value)
                 span = range(len(self.leaves), len(self.leaves) + len(leaves))
                 self.leaves += leaves
-                self._primals.append((span, value))
+                self._primals.append((span, value, name))
                 if is_constant:
                     self.constant.update(span)
             if place is not None:
@@ -71,12 +70,10 @@ class Arguments:
             for keyword, value, span in self._slots
         )
 
-    @property
-    def statics(self) -> list[Any]:
-        return [value for _, value, span in self._slots if span is None]
-
-    def integers(self) -> list[int]:
-        return [index for index, leaf in enumerate(self.leaves) if isinstance(leaf, int)]
+    def name_of(self, leaf: int) -> str:
+        span, structure, name = next(primal for primal in self._primals if leaf in primal[0])
+        paths = jax.tree.flatten_with_path(structure.unflatten(span))[0]
+        return name + jax.tree_util.keystr(paths[leaf - span.start][0])
 
     @property
     def first(self) -> range:
@@ -97,7 +94,7 @@ class Arguments:
     def by_leaf(self, over_primals: Sequence[Any]) -> dict[int, Any]:
         """The tensors among a rule's tangents or outputs."""
         found: dict[int, Any] = {}
-        for (span, structure), value in zip(self._primals, over_primals, strict=True):
+        for (span, structure, _), value in zip(self._primals, over_primals, strict=True):
             if value is not None and span:
                 found.update(zip(span, structure.flatten_up_to(value), strict=True))
         return {index: leaf for index, leaf in found.items() if isinstance(leaf, torch.Tensor)}

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import torch
+from torch.nn.parameter import is_lazy
 
 from jaxcb._autodiff.jacobian import Jacobian, SecondOrderRule
 from jaxcb._base.cache import Cache
@@ -22,16 +23,25 @@ from jaxcb._torch.adapting import Adapter
 from jaxcb._torch.arguments import Arguments
 from jaxcb._torch.forward_mode import Tangents
 from jaxcb._torch.function import TorchFunction
-from jaxcb._torch.inference import ResultTypes
+from jaxcb._torch.inference import ResultTypes, with_buffer_types
 from jaxcb._tracing.declaration import Options, declare
 from jaxcb.callback import BufferCallback
 
 
 def assemble(
-    name: str, fn: Any, result_shape_dtypes: Any, options: Options, *, is_users: bool = True
+    name: str,
+    fn: Any,
+    result_shape_dtypes: Any,
+    options: Options,
+    *,
+    is_users: bool = True,
+    returns_buffers: bool = False,
 ) -> BufferCallback:
-    function = TorchFunction(name, fn, is_users=is_users)
+    function = TorchFunction(name, fn, is_users=is_users, returns_buffers=returns_buffers)
+    _check_module(function, options)
     types, function.keeps_classes = results.as_declared(result_shape_dtypes)
+    if returns_buffers and types is not None:
+        types = with_buffer_types(types, fn)
     names = list(function.signature.parameters)
 
     def whole_batch(*args: Any, **kwargs: Any) -> Any:
@@ -59,10 +69,10 @@ def assemble(
     )
     declaration = function.forms.declaration = dataclasses.replace(
         declaration.with_callee(widens_indices=True, records_gradients=True),
-        adapt=Adapter(function.signature, function.model),
+        adapt=Adapter(function.signature, function.module),
     )
     is_copied = declaration.callee.copies_inputs or names[0] in declaration.copied
-    uncopied = () if function.model is None or is_copied else (names[0],)
+    uncopied = () if function.module is None or is_copied else (names[0],)
 
     callback = BufferCallback(declaration, plain)
     callback.def_fwd(forward, copy_inputs=tuple(names[1:]) if uncopied else True)
@@ -73,6 +83,18 @@ def assemble(
         _AutogradAgain(wrt=None, is_joint=False, extends=extended, function=function)
     )
     return callback
+
+
+def _check_module(function: TorchFunction, options: Options) -> None:
+    name, module = function.name, function.module
+    if function.returns_buffers and (module is None or options.get("signature")):
+        found = "it is a function" if module is None else "it has a signature"
+        raise TypeError(
+            f"{name}: got return_buffers=True, but {found}. Wrap the torch.nn.Module itself, and "
+            "batch it with jax.vmap."
+        )
+    if module is not None and any(map(is_lazy, (*module.parameters(), *module.buffers()))):
+        raise ValueError(f"{name}: the module has lazy parameters. Call it once first.")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

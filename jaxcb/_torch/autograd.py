@@ -12,10 +12,9 @@ from typing import Any, TypeAlias
 import torch
 from torch.autograd import forward_ad
 from torch.autograd.graph import _engine_run_backward
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from jaxcb._base.errors import CallbackError
-from jaxcb._torch import modules
+from jaxcb._torch import process
 from jaxcb._torch.recording import Recording, recordings
 from jaxcb._torch.sinks import Sinks
 from jaxcb._torch.tensors import nodes_of
@@ -54,6 +53,14 @@ class Graph:
             self.outputs = function(self.inputs)
         finally:
             recordings.open.pop().is_open = False
+            # Nodes of the graph refer to the recording, and a module may refer to them.
+            self._calls, self._recording.calls = self._recording.calls, []
+
+    def __del__(self) -> None:
+        if endings := self._recording.endings:
+            vars(self).clear()
+            for ending in endings:
+                ending()
 
     def has_users_backward(self) -> bool:
         """Whether the backward pass runs code other than PyTorch's own formulas."""
@@ -73,14 +80,15 @@ class Graph:
         live = [i for i in cotangents if getattr(self.outputs[i], "requires_grad", False)]
         wanted = [index for index in wanted if self.inputs[index].requires_grad]
         if not live or not wanted:
+            recording.check_exports(self.outputs, [self.inputs[index] for index in wanted])
             return {}
+        for call in self._calls:
+            call.refuse_edited_weights()
         outputs = [self.outputs[index] for index in live]
         written: Tensors = {}
         with contextlib.ExitStack() as stack:
-            if recording.swaps:
-                stack.enter_context(modules.SHARED_STATE)
-            for swap in recording.swaps:
-                stack.enter_context(swap)
+            if self._calls or recording.is_seeded:  # A checkpoint rewinds the generators.
+                stack.enter_context(process.LOCK)
             if is_differentiable:
                 cotangents = {index: _recorded(value) for index, value in cotangents.items()}
                 stack.enter_context(_watching_custom_functions(self.name, outputs))
@@ -100,7 +108,9 @@ class Graph:
         for index, sink in written.items():  # An input may be an output too.
             found[index] = sink.add_(found[index]) if index in found else sink
         if len(found) < len(wanted):
-            recording.check_inputs(found, [self.inputs[i] for i in wanted if i not in found])
+            unreached = [self.inputs[index] for index in wanted if index not in found]
+            recording.check_inputs(found, unreached)
+            recording.check_exports(self.outputs, unreached)
         return found
 
 
@@ -108,18 +118,13 @@ class Graph:
 def twice_differentiable(tensors: Sequence[Any]) -> Iterator[None]:
     """Turns off compiled code and fused kernels, which have only a first derivative."""
     on_gpu = [x for x in tensors if getattr(x, "is_cuda", False)]
-    with modules.SHARED_STATE, torch.compiler.set_stance("force_eager"):
+    with process.uncompiled, contextlib.ExitStack() as stack:
         # On a GPU, another kernel would draw other numbers from the same key.
-        if any(x.dtype == torch.uint32 for x in on_gpu):
-            yield
-            return
-        was_enabled = torch.backends.cudnn.enabled
-        torch.backends.cudnn.enabled = was_enabled and not on_gpu
-        try:
-            with sdpa_kernel(SDPBackend.MATH):
-                yield
-        finally:
-            torch.backends.cudnn.enabled = was_enabled
+        if not any(x.dtype == torch.uint32 for x in on_gpu):
+            stack.enter_context(process.unfused_attention)
+            if on_gpu:
+                stack.enter_context(process.without_cudnn)
+        yield
 
 
 def _recorded(tensor: Any) -> Any:

@@ -16,7 +16,7 @@ import torch
 from torch.autograd import forward_ad
 
 from jaxcb._base.errors import CallbackError
-from jaxcb._torch.arguments import is_inexact
+from jaxcb._torch import process
 from jaxcb._torch.autograd import (
     Flat,
     Graph,
@@ -25,6 +25,7 @@ from jaxcb._torch.autograd import (
     is_about_missing_derivative,
     twice_differentiable,
 )
+from jaxcb._torch.tensors import is_inexact
 
 Linear: TypeAlias = Callable[[Tensors], Tensors]
 
@@ -164,7 +165,7 @@ def _by_dual_numbers(
     name: str, function: Flat, tensors: Sequence[Any], pairing: _Pairing | None, tangents: Tensors
 ) -> Tensors:
     try:
-        with twice_differentiable(tensors), forward_ad.dual_level():
+        with process.LOCK, twice_differentiable(tensors), forward_ad.dual_level():
             _load_forward_mode()
             duals = [
                 forward_ad.make_dual(x, tangents[i]) if i in tangents else x

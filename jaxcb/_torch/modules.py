@@ -1,26 +1,19 @@
-"""Runs a module on other parameters, and leaves it as it was.
-
-`torch.func.functional_call` would not do. It leaves behind what a module caches, such as an LSTM's
-weights, and its swap is over when a checkpointed block runs again in the backward pass.
-"""
+"""One call of a module: a private copy of it, with the call's weights in place of its own."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from jaxcb._torch import state
-from jaxcb._torch.state import Change, Place, Snapshot
-from jaxcb._torch.tensors import has_address
-
-#: For all that PyTorch shares among threads: modules, generators, and the level of forward mode.
-SHARED_STATE = threading.RLock()
-NO_SCOPE = contextlib.nullcontext()
+from jaxcb._base.errors import CallbackError
+from jaxcb._torch.copying import SMALL, PrivateCopy
+from jaxcb._torch.habits import Habits
+from jaxcb._torch.origins import RANDOM, SETUP, Refusal
+from jaxcb._torch.tensors import address_of, is_same, over
+from jaxcb._torch.watch import Watch
 
 _NORMALISATIONS = torch.nn.modules.batchnorm._NormBase
 
@@ -28,209 +21,187 @@ _NORMALISATIONS = torch.nn.modules.batchnorm._NormBase
 class Weight(NamedTuple):
     """One name of a parameter or buffer."""
 
-    store: Any
+    own: Any
+    #: The module that holds it, and its name there.
+    part: Any
     key: str
+    is_buffer: bool
     #: All the names of its tensor. There are several if it is tied.
     names: list[str]
-    #: Whether it is a running statistic, in which PyTorch has no derivative.
-    is_statistic: bool
 
     @property
-    def own(self) -> Any:
-        return self.store[self.key]
+    def is_persistent(self) -> bool:
+        """Whether it is a buffer of the `state_dict()`."""
+        return self.is_buffer and self.key not in self.part._non_persistent_buffers_set
 
 
 def memory_of(tensor: Any) -> Hashable:
     """Equal for two tensors that show the same memory in the same way."""
-    if not has_address(tensor):
-        return id(tensor)
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    address = address_of(tensor)
+    return (address, tensor.dtype, tensor.shape, tensor.stride()) if address else id(tensor)
 
 
-class Layout:
-    """What a module holds, for as long as the snapshot is current."""
-
-    def __init__(self, module: Any, outside: Sequence[Any]) -> None:
-        self.snapshot = Snapshot([*filter(state.is_holder, state.reachable([module])), *outside])
-        self.weights: dict[str, Weight] = {}
-        #: Another thread may call train() or eval() during a call.
-        self.modes: set[Place] = set()
-        names: dict[Hashable, list[str]] = collections.defaultdict(list)
-        changing = []
-        for prefix, part in module.named_modules(remove_duplicate=False):
-            self.modes.add((id(vars(part)), "training"))
-            for store, is_buffer in ((part._parameters, False), (part._buffers, True)):
-                for key, own in store.items():
-                    if own is not None:
-                        path, tied = f"{prefix}.{key}" if prefix else key, names[memory_of(own)]
-                        tied.append(path)
-                        is_statistic = is_buffer and isinstance(part, _NORMALISATIONS)
-                        # An embedding with `max_norm` rescales its weight in place.
-                        if is_buffer or vars(part).get("max_norm") is not None:
-                            changing.append(tied)
-                        self.weights[path] = Weight(store, key, tied, is_statistic)
-        #: The weights that a call may change in place, whatever a trial has shown.
-        self.changing = {path for tied in changing for path in tied}
-        self.ties = [tied for tied in names.values() if len(tied) > 1]
+def weights_of(module: Any) -> dict[str, Weight]:
+    weights: dict[str, Weight] = {}
+    names: dict[Hashable, list[str]] = {}
+    for prefix, part in module.named_modules(remove_duplicate=False):
+        for store, is_buffer in ((part._parameters, False), (part._buffers, True)):
+            for key, own in list(store.items()):
+                if own is not None:
+                    path = f"{prefix}.{key}" if prefix else key
+                    tied = names.setdefault(memory_of(own), [])
+                    tied.append(path)
+                    weights[path] = Weight(own, part, key, is_buffer, tied)
+    return weights
 
 
-class Model:
-    """A module, and what trials have shown of it. Use it with `SHARED_STATE` held."""
+def check_names(name: str, params: Any, weights: Mapping[str, Weight]) -> None:
+    if not isinstance(params, Mapping):
+        raise TypeError(
+            f"{name}: got a {type(params).__name__} as the first argument. A module's callback "
+            "takes a dict of its parameters and buffers first; {} means its own."
+        )
+    if unknown := params.keys() - weights.keys():
+        raise ValueError(
+            f"{name}: params has {min(map(str, unknown))!r}, which is no parameter or buffer of "
+            f"the module. Choose from {', '.join(weights):.400}."
+        )
 
+
+class ModuleCall:
     def __init__(self, name: str, module: Any) -> None:
-        if any(map(torch.nn.parameter.is_lazy, module.state_dict(keep_vars=True).values())):
-            raise ValueError(f"{name}: the module has lazy parameters. Call it once first.")
-        self.name, self.module = name, module
-        #: What its first call sets up, from a trial. The next real call puts it in place.
-        self.setup: list[Change] = []
-        #: Whether a trial has looked for a setup.
-        self.is_rehearsed = False
-        #: The parameters that it changes in place.
-        self.written: set[str] = set()
-        #: Holders and `lru_cache`s outside it, in which it caches what it derives from a call.
-        self._outside: dict[int, Any] = {}
-        self._layout: Layout | None = None
+        self._name, self.copy = name, PrivateCopy(module)
+        self.weights = weights_of(self.copy.module)
+        #: The persistent buffers as the call found them.
+        self._buffers: dict[str, Any] = {}
+        #: The tensors whose memory is the user's, with their versions: the copy's and the user's.
+        self._shared: list[tuple[Any, int]] = []
+        self._frozen: list[tuple[Any, int]] = []
 
-    def layout(self) -> Layout:
-        if self._layout is None or not self._layout.snapshot.is_current():
-            holders = [*filter(state.is_holder, self._outside.values())]
-            self._layout = Layout(self.module, holders)
-        return self._layout
+    def load(self, params: Any, habits: Habits, watch: Watch | None) -> None:
+        check_names(self._name, params, self.weights)
+        given = self._given(params, is_trial=watch is not None and watch.is_trial)
+        copy, parameters = self.copy, set()
+        for path, weight in self.weights.items():
+            if watch:
+                watch.origins.add_own_weight(path, weight.own, is_replaced=id(weight.own) in given)
+            if not weight.is_buffer:
+                parameters.add(id(weight.own))
+            elif weight.is_persistent:
+                self._buffers[path] = given.get(id(weight.own), weight.own)
+        if habits.marks or len(parameters) < len(self.weights):
+            with watch or contextlib.nullcontext():
+                for key, weight in {id(x.own): x for x in self.weights.values()}.items():
+                    if key in given:
+                        given[key] = _as_weight(given[key], weight, marks=habits.marks > 0)
+        for store in filter(None, copy.stores):
+            for key, own in list(store.items()):
+                if own is not None:
+                    store[key] = given[id(own)] if id(own) in given else copy.tensor(own)
+        self._separate(parameters, habits, watch)
 
-    def take_setup(self) -> list[Change]:
-        """Applies it, unless the module has been set up in another way since."""
-        setup, self.setup = self.setup, []
-        if not all(change.can_apply() for change in setup):
-            return []
-        for change in setup:
-            change.apply()
-        return setup
-
-    def add_outside_caches(self, caches: Sequence[Any]) -> None:
-        self._outside |= {id(cache): cache for cache in caches}
-        self._layout = None
-
-    def clear_lru_caches(self) -> None:
-        for cache in self._outside.values():
-            if type(cache) is state.LRU_CACHE:
-                cache.cache_clear()
-
-    def check_names(self, params: Any, layout: Layout) -> None:
-        if not isinstance(params, Mapping):
-            raise TypeError(
-                f"{self.name}: got a {type(params).__name__} as the first argument. A module's "
-                "callback takes a dict of its parameters and buffers first; {} means its own."
-            )
-        if unknown := params.keys() - layout.weights.keys():
-            raise ValueError(
-                f"{self.name}: params has {min(map(str, unknown))!r}, which is no parameter or "
-                f"buffer of the module. Choose from {', '.join(layout.weights):.400}."
-            )
-
-    def check_ties(self, params: Mapping[str, Any], layout: Layout) -> None:
-        for tied in layout.ties:
-            first, *others = [name for name in tied if name in params] or [""]
-            for other in others:
-                if not _is_same(params[first], params[other]):
+    def _given(self, params: Mapping[str, Any], *, is_trial: bool) -> dict[int, Any]:
+        """By the identity of the weight that it replaces. One name of a tied weight is enough."""
+        given = {}
+        for path, tensor in params.items():
+            for other in self.weights[path].names:
+                given[id(self.weights[other].own)] = tensor
+                is_pair = other < path and other in params and not is_trial
+                if is_pair and not is_same(params[other], tensor):
                     raise ValueError(
-                        f"{self.name}: params has different values for {first} and {other}, which "
+                        f"{self._name}: params has different values for {other} and {path}, which "
                         "are one tied weight in the module. Keep only one of its names in params, "
                         "as named_parameters() does, so that it gets the whole gradient."
                     )
+        return given
 
+    def _separate(self, parameters: set[int], habits: Habits, watch: Watch | None) -> None:
+        """Gives memory of its own to each of the module's tensors that the call may change."""
+        known: dict[int, tuple[Hashable, Any]] = {}
+        for own, tensor in self.copy.tensors.values():
+            if tensor is own or not address_of(own):
+                continue
+            storage, is_parameter = own.untyped_storage(), id(own) in parameters
+            if id(storage) not in known:
+                key = "own", len(known)
+                is_likely = storage.nbytes() <= SMALL and (habits.reads_values or not is_parameter)
+                is_copied = is_likely or key in habits.written or (watch and watch.copies_all)
+                known[id(storage)] = key, storage.clone() if is_copied else None
+            key, separate = known[id(storage)]
+            if separate is not None:
+                tensor.data = over(separate, own)
+            elif watch:  # The same memory, in a storage that the watch may put its notes on.
+                tensor.data = over(storage[:], own)
+            if separate is None and not own.is_inference():
+                self._shared.append((tensor, tensor._version))
+                self._frozen.append((own, own._version))
+            if watch:
+                watch.origins.note([tensor], watch.origins.of(own) | watch.origins.of(tensor))
+                watch.guard(tensor, key, is_shared=separate is None)
+            if own.requires_grad and (habits.marks or not is_parameter):
+                tensor.requires_grad_()
 
-def _is_same(first: Any, second: Any) -> bool:
-    if first is second:
-        return True
-    while torch._C._functorch.is_batchedtensor(first):  # `torch.vmap` cannot compare.
-        first, second = map(torch._C._functorch.get_unwrapped, (first, second))
-    first, second = first.detach(), second.detach()
-    return first.shape == second.shape and (
-        torch.equal(first, second) or bool((first == second).eq(first == first).all())
-    )
+    def check_shared(self, habits: Habits) -> None:
+        if any(tensor._version != version for tensor, version in self._shared):
+            habits.is_settled = False
+            raise ValueError(
+                f"{self._name}: the module has changed one of its own large tensors in place, "
+                "which it did not do in its first call. Pass that in params, which are copies."
+            )
 
+    def refuse_edited_weights(self) -> None:
+        if any(tensor._version != version for tensor, version in self._frozen):
+            raise CallbackError(
+                f"{self._name}: one of the module's own tensors was changed in place between the "
+                "forward and the backward pass. Wait for the derivative first, or pass the tensor "
+                "in params."
+            )
 
-class Swap:
-    """The module with one call's tensors in it, and with what it has noted during that call."""
+    def refuse_random_setup(self, watch: Watch, run: Callable[[Any], list[Any]]) -> None:
+        """A draw that the module keeps is a setup if a second call uses it, and draws no other."""
+        origins, again = watch.origins, ModuleCall(self._name, self.copy.module)
+        held = [own for own, _ in again.copy.tensors.values()]
+        held += [x.own for path, x in again.weights.items() if path not in self._buffers]
+        drawn = [x for x in held if origins.of(x) & (RANDOM | origins.inputs) == RANDOM]
+        if not drawn:
+            return
+        for tensor in drawn:
+            origins.note([tensor], origins.of(tensor) | SETUP)
+        watch.copies_all = True
+        again.load({}, Habits(marks=watch.habits.marks), watch)
+        with watch.running():
+            result = run(again.copy.module)
+        if watch.origins_of(result) & SETUP:
+            raise Refusal(
+                f"{self._name}: the module draws random numbers to set itself up, and would do so "
+                "anew in each call. Call the module once in PyTorch before you wrap it."
+            )
 
-    def __init__(self, model: Model, params: Any, *, marks: bool, is_trial: bool = False) -> None:
-        """`marks` makes parameters require a gradient, as they do in plain PyTorch."""
-        self._model, layout = model, model.layout()
-        self._fresh_layout: Layout | None = layout
-        model.check_names(params, layout)
-        if not is_trial:
-            model.check_ties(params, layout)
-        #: Taken back between its uses.
-        self.notes: list[Change] = []
-        #: The parameters and buffers to which the module has assigned others.
-        self.replaced: set[Place] = set()
-        self._tensors: list[tuple[Any, str, Any]] = []
-        self._own: list[tuple[str, Any, int]] = []
-        self._entries: list[tuple[Layout, list[Any]]] = []
-        made: dict[str, Any] = {}
-        for path, weight in layout.weights.items():
-            # A tied weight has several names, and one of them is enough.
-            source = path
-            if path not in params:
-                source = next(filter(params.__contains__, weight.names), weight.names[0])
-            if source not in made:
-                changes = source in layout.changing or source in model.written
-                made[source] = self._tensor(weight, params.get(source), changes, marks)
-            self._tensors.append((weight.store, weight.key, made[source]))
+    def buffers(self) -> dict[str, Any]:
+        """The persistent ones, as they are now."""
+        return {path: self._now(path) for path in self._buffers}
 
-    def _tensor(self, weight: Weight, given: Any, changes: bool, marks: bool) -> Any:
-        tensor = given
-        if given is None or weight.is_statistic:
-            tensor = (weight.own if given is None else given).detach()
-        if changes:
-            tensor = tensor.clone()
-        elif given is None:
-            self._own.append((weight.names[0], tensor, tensor._version))
-        if marks and weight.own.requires_grad and not tensor.requires_grad:
-            tensor = tensor.detach().requires_grad_()
-        return tensor
+    def _now(self, path: str) -> Any:
+        weight = self.weights[path]
+        return getattr(weight.part, weight.key)
 
-    def __enter__(self) -> None:
-        layout, self._fresh_layout = self._fresh_layout or self._model.layout(), None
-        self._model.clear_lru_caches()
-        for change in self.notes:
-            change.apply()
-        # They may be another swap's, when a derivative is differentiated.
-        self._entries.append((layout, [store[key] for store, key, _ in self._tensors]))
-        for store, key, tensor in self._tensors:
-            store[key] = tensor
-
-    def __exit__(self, *error: object) -> None:
-        self._leave()
-
-    def _leave(self) -> list[Change]:
-        layout, displaced = self._entries.pop()
-        for (store, key, _), tensor in zip(self._tensors, displaced, strict=True):
-            store[key] = tensor
-        self._model.clear_lru_caches()
-        changes = layout.snapshot.changes()
-        changes = changes and state.without(changes, layout.modes)
-        for change in changes:
-            change.revert()
-        return changes
-
-    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], scope: Any = NO_SCOPE) -> Any:
-        self.__enter__()
-        try:
-            with scope:
-                result = self._model.module(*args, **kwargs)
-            self.replaced = {
-                (id(store), key)
-                for store, key, tensor in self._tensors
-                # A scripted module keeps its tensors in C++, behind objects that are not dicts.
-                if isinstance(store, dict) and store.get(key) is not tensor
-            }
-        finally:
-            self.notes = self._leave()
-        for path, tensor, version in self._own:
-            if tensor._version != version:
+    def refuse_changed_buffers(self) -> None:
+        for path, before in self._buffers.items():
+            now = self._now(path)
+            if now is None or not (memory_of(now) == memory_of(before) or is_same(before, now)):
                 raise ValueError(
-                    f"{self._model.name}: the module has changed its own parameter {path} in "
-                    "place. Pass that in params, so that it gets a copy."
+                    f"{self._name}: the call changes the module's buffer {path}, and that would be "
+                    "lost. To train, pass return_buffers=True and give the buffers back in params. "
+                    "Otherwise call the module's eval(), or register the buffer with "
+                    "persistent=False."
                 )
-        return result
+
+
+def _as_weight(tensor: Any, weight: Weight, *, marks: bool) -> Any:
+    """`marks` makes a parameter require a gradient, as it does in plain PyTorch."""
+    if weight.is_buffer:
+        # PyTorch has no derivative in a running statistic.
+        return (tensor.detach() if isinstance(weight.part, _NORMALISATIONS) else tensor).clone()
+    if marks and weight.own.requires_grad and not tensor.requires_grad:
+        return tensor.detach().requires_grad_()
+    return tensor

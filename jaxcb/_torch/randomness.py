@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from jaxcb._base.errors import CallbackError
-from jaxcb._torch.modules import SHARED_STATE
+from jaxcb._torch import process
 
 _CPU = torch.default_generator
 _CPU_STATE = ctypes.c_char * _CPU.get_state().numel()
@@ -46,7 +45,7 @@ def seeded(name: str, key: Any) -> Iterator[None]:
         )
     # The CPU's generator reads only 32 bits of its seed, so those must depend on the whole key.
     seed = int.from_bytes(hashlib.sha256(repr(key.tolist()).encode()).digest()[:8])
-    with SHARED_STATE:
+    with process.LOCK:
         before = [(generator, generator.get_state()) for generator in generators()]
         for generator, _ in before:
             generator.manual_seed(seed)
@@ -57,26 +56,8 @@ def seeded(name: str, key: Any) -> Iterator[None]:
                 generator.set_state(state)
 
 
-class _Draws(TorchDispatchMode):  # type: ignore[misc]
-    supports_higher_order_operators = True
-    operation: Any = None
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        may_draw = not hasattr(func, "tags") or torch.Tag.nondeterministic_seeded in func.tags
-        before = states() if may_draw else None
-        result = func(*args, **(kwargs or {}))
-        if before is not None and states() != before:
-            self.operation = self.operation or func
-        return result
-
-
-def refuse_draws(name: str, run: Callable[[], Any]) -> None:
-    """Another thread may be what changed a generator, so this runs the code again, and watches."""
-    draws = _Draws()
-    with SHARED_STATE, torch.compiler.set_stance("force_eager"), draws:
-        run()
-    if draws.operation is not None:
-        raise CallbackError(
-            f"{name} draws random numbers ({draws.operation}), but the call has no rng_key. Pass "
-            "rng_key=jax.random.key(seed); or, to turn a module's dropout off, call its eval()."
-        )
+def missing_key(name: str, operation: object) -> CallbackError:
+    return CallbackError(
+        f"{name} draws random numbers ({operation}), but the call has no rng_key. Pass "
+        "rng_key=jax.random.key(seed); or, to turn a module's dropout off, call its eval()."
+    )

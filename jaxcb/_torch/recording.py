@@ -7,27 +7,36 @@ Code that calls autograd itself, as a potential does for its forces, cuts the gr
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from jaxcb._base.errors import CallbackError
-from jaxcb._torch.modules import Swap
-from jaxcb._torch.tensors import tensors_in
+from jaxcb._torch.tensors import is_inexact, nodes_of, storage_of, tensors_in
 
 _GRAD = torch.autograd.grad
-_READ_GRAD = torch.Tensor.grad.__get__
+_READ_GRAD, _SET_FLAG = torch.Tensor.grad.__get__, torch.Tensor.requires_grad.__set__
 _BACKWARD, _BACKWARD_METHOD = torch.autograd.backward, torch.Tensor.backward
 _HOOK = torch.Tensor.register_hook
+_NOTED = frozenset({_GRAD, _BACKWARD, _BACKWARD_METHOD, _HOOK})
+_EXPORTS = frozenset(
+    {"item", "tolist", "numpy", "data_ptr", "__array__", "__float__", "__dlpack__"}
+)
 
 
 class Recording:
     def __init__(self, name: str) -> None:
         self.name, self.is_open = name, True
-        #: The backward pass needs them again, for checkpointed blocks and adjoint solvers.
-        self.swaps: list[Swap] = []
+        #: Of modules. The backward pass needs them, for checkpointed blocks and adjoint solvers.
+        self.calls: list[Any] = []
+        #: To be called when the graph is gone.
+        self.endings: list[Callable[[], None]] = []
+        self.is_seeded = False
+        #: The names of the arguments whose values leave PyTorch, by the identity of a storage.
+        self.exported: dict[int, str] = {}
         self.has_hooks = False
         self.calls_autograd = False
         #: The shapes of the leaves, other than its arguments, in which the code differentiates.
@@ -44,6 +53,17 @@ class Recording:
         if self.detached and (not reached or next(lost, None) is not None):
             raise self.cut("it does so in a detached tensor")
 
+    def check_exports(self, outputs: Sequence[Any], unreached: Sequence[Any]) -> None:
+        for tensor in unreached:
+            name = self.exported.get(id(storage_of(tensor)))
+            if name and not _has_path(tensor, outputs):
+                raise CallbackError(
+                    f"{self.name}: the values of {name} leave PyTorch, as by .numpy() or .item(), "
+                    "and autograd has no path from it to a result, so its derivative would be "
+                    "zero. Compute with tensors; or, if it is meant to be constant, name it in "
+                    "nondiff_argnames or pass it through jax.lax.stop_gradient."
+                )
+
     def cut(self, reason: str) -> CallbackError:
         return CallbackError(
             f"{self.name} calls autograd itself, and {reason}, so its own derivative would be "
@@ -51,6 +71,11 @@ class Recording:
             "module often does so after train(). For what is meant to be constant, use .detach() "
             "within the code, jax.lax.stop_gradient on a result, or nondiff_argnames."
         )
+
+
+def _has_path(tensor: Any, outputs: Sequence[Any]) -> bool:
+    node = get_gradient_edge(tensor).node
+    return any(y is tensor for y in outputs) or any(x is node for x, _ in nodes_of(outputs))
 
 
 class _Recordings(threading.local):
@@ -88,18 +113,22 @@ class InnerAutograd(TorchFunctionMode):  # type: ignore[misc]
         self._recording, self._given = recordings.open[-1], (arguments, params)
         #: What the code has called `backward` on.
         self._roots: list[Any] = []
+        self.has_exported = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # `torch.compile` traces this method, and can follow only the plainest comparisons.
-        if (
-            func is _GRAD
-            or func is _BACKWARD
-            or func is _BACKWARD_METHOD
-            or func is _HOOK
-            or (self._roots and func == _READ_GRAD)
-        ):
-            return self._watched(func, args, kwargs or {})
-        return func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling():  # It can follow only the plainest comparisons.
+            is_noted = (
+                func is _GRAD or func is _BACKWARD or func is _BACKWARD_METHOD or func is _HOOK
+            )
+        elif (name := getattr(func, "__name__", "")) in _EXPORTS:
+            is_noted, self.has_exported = False, self.has_exported or is_inexact(args[0])
+        elif name == "__set__" and func == _SET_FLAG and args[1] and args[0].requires_grad:
+            return None  # PyTorch allows it only for a leaf, and this may be a copy of one.
+        else:
+            is_noted = func in _NOTED or (self._roots and func == _READ_GRAD)
+        return (
+            self._watched(func, args, kwargs or {}) if is_noted else func(*args, **(kwargs or {}))
+        )
 
     @torch._disable_dynamo  # type: ignore[untyped-decorator]
     def _watched(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -109,6 +138,10 @@ class InnerAutograd(TorchFunctionMode):  # type: ignore[misc]
         if func == _READ_GRAD:
             self._note(args)
             return self._marked(func(*args), self._roots)
+        if func is not _GRAD:
+            for tensor in tensors_in(self._given):
+                if tensor.grad_fn is not None:
+                    tensor.retain_grad()
         # The code's own pass must not free the graph that is being recorded.
         found = func(*args, **kwargs | {"retain_graph": True})
         sources = tensors_in((args[0], kwargs.get("grad_outputs"), kwargs.get("gradient")))

@@ -14,10 +14,11 @@ from jaxcb._model.operation import LOOPED_METHODS
 from jaxcb._residuals.changes import Unchanging
 from jaxcb._runtime.context import context
 from jaxcb._torch import autograd
-from jaxcb._torch.arguments import Arguments, is_inexact
+from jaxcb._torch.arguments import Arguments
 from jaxcb._torch.autograd import Graph, Tensors
 from jaxcb._torch.forward_mode import PushForward
 from jaxcb._torch.function import TorchFunction
+from jaxcb._torch.tensors import is_inexact
 
 #: In bytes. For a smaller gradient, a hook costs more than it saves.
 _LEAST_SINK = 2**17
@@ -42,8 +43,6 @@ class Run(Unchanging):
         self._structure: Any = None
         self._graph: Graph | None = None
         self._push_forward: tuple[list[int], PushForward] | None = None
-        #: Whether `params` are aliases, of buffers that a rule may find elsewhere.
-        self._has_aliases = False
 
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
         function = self._element
@@ -71,14 +70,14 @@ class Run(Unchanging):
 
     def let_go_of_params(self) -> None:
         """For `params` over XLA's own buffers, which the graph must not hold."""
-        self._has_aliases = bool(self._function.lets_go) and not self.batch
+        self.arguments.are_params_borrowed = not self.batch
         for index in self.arguments.first:
             tensor = self.tensors[index]
-            self.tensors[index] = _alias(tensor) if self._has_aliases else tensor.clone()
+            self.tensors[index] = tensor.clone() if self.batch else _alias(tensor)
 
     def at(self, primals: Sequence[Any]) -> Run:
         """An alias is valid only while a rule has the same values at the same address."""
-        if not self._has_aliases:
+        if not self.arguments.are_params_borrowed:
             return self
         params = jax.tree.leaves(primals[0])
         if all(a.data_ptr() == b.data_ptr() for a, b in zip(params, self.tensors, strict=False)):

@@ -1,190 +1,171 @@
-"""A trial runs the code to learn about it, and leaves no trace.
-
-For a module, it also tells its setup, which may stay, from what it notes about a call, which must
-not. Keeping a flag without the value that it guards would be wrong, so a setup stays only if the
-module is then seen to do just what it did in its first call.
-"""
+"""A trial: a watched run on placeholders, whose values are thrown away."""
 
 from __future__ import annotations
 
 import contextlib
-import gc
-from collections.abc import Callable, Mapping, Sequence
+import logging
+import math
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree
 
-from jaxcb._torch import state
-from jaxcb._torch.modules import Model, Swap
-from jaxcb._torch.state import Change, Place, Snapshot
-from jaxcb._torch.watch import SYMBOLS, Watch
+from jaxcb._torch import process, randomness
+from jaxcb._torch.habits import Habits
+from jaxcb._torch.origins import UNDONE
+from jaxcb._torch.tensors import is_inexact, storage_of, tensors_in
+from jaxcb._torch.watch import STATISTICS, Watch, is_about_shape
 
-_NUMBERS = (int, float, complex, np.generic, np.ndarray, torch.Tensor, *SYMBOLS)
-
-
-def _is_derived(watch: Watch, values: Sequence[Any]) -> bool:
-    """Whether the values may depend on the tensors of the call."""
-    if watch.has_read:
-        found = state.reachable(values, modules=False)
-        if any(isinstance(x, _NUMBERS) and not isinstance(x, bool) for x in found):
-            return True
-    found = state.reachable(values, code=True)
-    return any(issubclass(type(x), torch.Tensor) and x in watch.derived for x in found)
-
-
-def _derived_places(watch: Watch, changes: Sequence[Change]) -> set[Place]:
-    pairs = (pair for change in changes for pair in change.new_values())
-    return {place for place, values in pairs if _is_derived(watch, values)}
+_FAKE = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+#: These report it as an error when code asks a fake tensor for its value.
+_LOGGERS = [
+    logging.getLogger(f"torch.{name}")
+    for name in (
+        "_subclasses.fake_tensor",
+        "fx.experimental.symbolic_shapes",
+        "fx.experimental.recording",
+    )
+]
 
 
-class Surroundings:
-    """All that the code can reach: globals, closures, classes and `lru_cache`s."""
-
-    def __init__(self, roots: Sequence[Any]) -> None:
-        found = list(state.reachable(roots, code=True))
-        self._snapshot = Snapshot(filter(state.is_holder, found))
-        self._caches = [(x, x.cache_info().misses) for x in found if type(x) is state.LRU_CACHE]
-
-    def derived_holders(self, watch: Watch) -> list[Any]:
-        """If one holds a derived value, all that have changed, since another may be its flag."""
-        changes = self._snapshot.changes()
-        holders = [change.holder for change in changes] if _derived_places(watch, changes) else []
-        grown = [cache for cache, misses in self._caches if cache.cache_info().misses != misses]
-        return holders + [x for x in grown if _is_derived(watch, _cached_values(x))]
-
-    def restore(self, watch: Watch, *, has_setup: bool) -> None:
-        derived = self.derived_holders(watch)
-        for cache in derived:
-            if type(cache) is state.LRU_CACHE:
-                cache.cache_clear()
-        changes = self._snapshot.changes()
-        # Otherwise it is a log, or a flag for something that must not be done twice.
-        is_trace = watch.has_undone or any(map(_is_in_model, changes))
-        if derived or (is_trace and not has_setup):
-            for change in changes:
-                change.revert()
-
-
-def _is_in_model(change: Change) -> bool:
-    """Whether it is in a class or a module, or adds a tensor."""
-    if isinstance(change.holder, type) or "_parameters" in change.before:
-        return True
-    found = state.reachable([values for _, values in change.new_values()], modules=False)
-    return any(issubclass(type(value), torch.Tensor) for value in found)
-
-
-def _cached_values(cache: Any) -> list[Any]:
-    """An `lru_cache` shows them only to the garbage collector."""
-    own = {id(type(cache)), id(cache.__wrapped__), id(vars(cache))}
-    return [value for value in gc.get_referents(cache) if id(value) not in own]
+def _drop(record: logging.LogRecord) -> bool:
+    return False
 
 
 @dataclass(frozen=True)
-class Outcome:
-    result: Any
-    notes: list[Change]
-    replaced: set[Place]
-    operations: list[Any]
+class Outline:
+    """A size is a symbol if it depends on the data."""
 
-    @property
-    def places(self) -> set[Place]:
-        return state.places_of(self.notes) | self.replaced
+    shape: tuple[Any, ...]
+    dtype: Any
 
 
-class ModuleTrial:
-    def __init__(
-        self,
-        model: Model,
-        watch: Watch,
-        params: Mapping[str, Any],
-        call: Callable[[Swap], Any],
-        marks: bool,
-    ) -> None:
-        """`params` has all the weights. `call` runs the module on new arguments."""
-        self._model, self._watch, self._params, self._call = model, watch, params, call
-        self._marks = marks
+class Fakes:
+    """The fake tensors of a trial. None may outlast it, since it would give garbage later."""
 
-    def run(self, setup: Sequence[Change] = ()) -> Outcome:
-        for change in setup:
-            change.apply()
-        try:
-            swap = Swap(self._model, self._params, marks=self._marks, is_trial=True)
-            operations: list[Any] = []
-            self._watch.operations = operations
-            return Outcome(self._call(swap), swap.notes, swap.replaced, operations)
-        finally:
-            self._watch.operations = []
-            for change in setup:
-                change.revert()
-
-    def passing_places(self, first: Outcome) -> set[Place]:
-        """Those that the first run has changed, and that must not stay so."""
-        passing = _derived_places(self._watch, first.notes) | first.replaced
-        # A flag may guard a write that the trial undoes.
-        if first.places <= passing or self._watch.has_undone:
-            return first.places
-        try:
-            passing |= first.places & self.run(first.notes).places
-            if first.places <= passing:
-                return passing
-            later = self.run(state.without(first.notes, passing))
-        except Exception:
-            return first.places
-        is_alike = later.places == passing and later.operations == first.operations
-        return passing if is_alike else first.places
-
-    def note_outside_caches(self, first: Outcome, surroundings: Surroundings) -> None:
-        """A holder is a cache, and not a log, if it changes what the module does."""
-        holders = surroundings.derived_holders(self._watch)
-        if holders and self.run().operations != first.operations:
-            self._model.add_outside_caches(holders)
-
-
-def all_weights(
-    model: Model, watch: Watch, params: Mapping[str, Any], stand_in: Callable[[Any], Any]
-) -> dict[str, Any]:
-    """Adds stand-ins for the module's own weights, which another call may replace."""
-    layout = model.layout()
-    model.check_names(params, layout)
-    weights, replaced = dict(params), {}
-    for path, weight in layout.weights.items():
-        if params.keys().isdisjoint(weight.names):
-            if path == weight.names[0]:
-                weights[path] = stand_in(weight.own.data)
-                watch.derived.update([weights[path]])
-        else:
-            replaced[path] = weight.own
-    watch.forbid(replaced)
-    return weights
-
-
-def keep_setup(
-    model: Model, swap: Swap, params: Any, args: Any, kwargs: Any, *, marks: bool
-) -> None:
-    """After the first call of a module that has had no trial on fake tensors."""
-    model.is_rehearsed, watch = True, Watch(model.name)
-
-    def alias(tensor: Any) -> Any:
-        watch.derived.update([tensor])
-        return tensor.data.requires_grad_(tensor.requires_grad and tensor.is_leaf)
-
-    def call(swap: Swap) -> Any:
-        return swap.call(*_pytree.tree_map_only(torch.Tensor, alias, (args, kwargs)))
-
-    # The setup is then made anew in each call, which costs only time.
-    with contextlib.suppress(Exception):
-        given = {path: alias(tensor) for path, tensor in params.items()}
-        trial = ModuleTrial(
-            model, watch, all_weights(model, watch, given, torch.clone), call, marks
+    def __init__(self, *, gives_symbols: bool) -> None:
+        """With `gives_symbols`, code that asks for a number gets a symbol, and not an error."""
+        self.mode = FakeTensorMode(
+            allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True
         )
-        with watch.running():
-            first = trial.run()
-            passing = trial.passing_places(first)
-        # Each hook has a key of its own, so only the holders of a setup are the same in each run.
-        holders = {holder for holder, _ in first.places - passing}
-        if holders == {holder for holder, _ in state.places_of(swap.notes) - passing}:
-            for change in state.without(swap.notes, passing):
-                change.apply()
+        self.gives_symbols = gives_symbols
+        self.made: list[weakref.ref[Any]] = []
+
+    def add(self, tree: Any) -> None:
+        self.made += [weakref.ref(x) for x in tensors_in(tree) if isinstance(x, FakeTensor)]
+
+    def make_real(self) -> None:
+        """Those that the code has kept become NaN. The last go first, to free what they hold."""
+        self.mode.fake_tensor_converter.meta_converter.tensor_memo.clear()
+        while self.made:
+            if isinstance(fake := self.made.pop()(), FakeTensor) and not weakref.getweakrefs(fake):
+                shape = [size if isinstance(size, int) else 0 for size in fake.shape]
+                value = math.nan if is_inexact(fake) else 0
+                real = torch.full(shape, value, dtype=fake.dtype, device=fake.device)
+                vars(storage_of(real)).update(vars(storage_of(fake)))
+                with contextlib.suppress(RuntimeError):  # A graph holds it, which has no values.
+                    torch.utils.swap_tensors(fake, real)
+
+
+class Trial(Watch):
+    """It puts back the generators, and what the placeholders have changed in older tensors.
+
+    With `fakes`, only what derives from a fake tensor is fake. So a table that the code makes from
+    shapes is real, and may stay in a cache.
+    """
+
+    is_trial = True
+
+    def __init__(self, name: str, habits: Habits, fakes: Fakes | None, *, copies_all: bool) -> None:
+        super().__init__(name, habits, copies_all=copies_all)
+        self._fakes = fakes
+        #: The origins whose values are unknown.
+        self._unknown = 0
+        self._new: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def add_argument(self, index: int, tensor: Any, *, is_weight: bool) -> None:
+        super().add_argument(index, tensor, is_weight=is_weight)
+        if self._fakes and isinstance(tensor, FakeTensor):
+            self._unknown |= self.origins.of(tensor)
+            self._fakes.add(tensor)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        for logger in _LOGGERS:
+            logger.addFilter(_drop)
+            self._stack.callback(logger.removeFilter, _drop)
+        with super().running():
+            yield
+
+    def compute(self, func: Any, args: Any, kwargs: Any, bits: int, targets: Any) -> Any:
+        leaves = _pytree.tree_leaves((args, kwargs))
+        self.check_writes([target for _, target in targets.values()])
+        for parameter, target in targets.values():
+            is_older = id(storage_of(target)) not in self._new and not self.is_guarded(target)
+            is_step = bits & (self.origins.params | self.origins.inputs) or func._opname == "add_"
+            if is_older and is_step and not isinstance(target, FakeTensor):
+                self._stack.callback(self._undo, target, target.clone(), parameter.name)
+        for generator in (leaf for leaf in leaves if isinstance(leaf, torch.Generator)):
+            self._stack.callback(generator.set_state, generator.get_state())
+
+        fakes = self._fakes
+        if fakes and is_about_shape(func) and isinstance(args[0], FakeTensor):
+            args = (_blank_like(args[0]), *args[1:])
+            leaves = _pytree.tree_leaves((args, kwargs))
+        if fakes and (bits & self._unknown or any(isinstance(x, _FAKE) for x in leaves)):
+            if torch.Tag.data_dependent_output in getattr(func, "tags", ()):
+                self._refuse_unless(fakes.gives_symbols)
+            with fakes.mode:
+                result = func(*args, **kwargs)
+            fakes.add(result)
+        else:
+            result = func(*args, **kwargs)
+        older = {id(storage_of(tensor)) for tensor in tensors_in(leaves)}
+        for storage in map(storage_of, tensors_in(result)):
+            if func is torch.ops.aten.lift_fresh.default or id(storage) not in older:
+                self._new[id(storage)] = storage
+        return result
+
+    def _undo(self, target: Any, before: Any, parameter: str) -> None:
+        """A flag may say that the write is done. So reading the tensor without one is an error."""
+        target.data.copy_(before)
+        self.origins.note([target], 0 if parameter in STATISTICS else UNDONE)
+
+    def drawing(self, run: Callable[[], Any]) -> tuple[Any, bool]:
+        with process.LOCK:
+            states = [(x, x.get_state()) for x in randomness.generators()]
+            result, has_drawn = super().drawing(run)
+            if has_drawn and self.drawn is None:
+                self._stack.enter_context(process.LOCK)
+                for generator, state in states:
+                    self._stack.callback(generator.set_state, state)
+            return result, has_drawn
+
+    def export(self, tensor: Any, bits: int) -> None:
+        if self._fakes and bits & self._unknown:
+            self._refuse_unless(self._fakes.gives_symbols)
+        super().export(tensor, bits)
+
+    def _refuse_unless(self, is_allowed: bool) -> None:
+        self.habits.reads_values = True
+        if not is_allowed:
+            raise RuntimeError("a fake tensor has no value")
+
+    def result_of(self, tensor: Any) -> Any:
+        return Outline(tuple(tensor.shape), tensor.dtype)
+
+    def settle(self) -> None:
+        """On placeholders, code that reads values may take another course than in a call."""
+        if self._fakes and not self.habits.reads_values:
+            super().settle()
+
+
+def _blank_like(fake: Any) -> Any:
+    if not all(isinstance(size, int) for size in fake.shape):
+        return fake
+    return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)

@@ -1,189 +1,218 @@
-"""Watches the operations of a trial: a run whose values are thrown away."""
+"""Follows each operation of a run, to learn the code's habits and to find stale values."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import functools
+import gc
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from jaxcb._torch.tensors import has_address, nodes_of, tensors_in
+from jaxcb._torch import process, randomness
+from jaxcb._torch.habits import FirstRead, Habits
+from jaxcb._torch.origins import RANDOM, SETUP, STALE, UNDONE, Origins, stale_cache
+from jaxcb._torch.tensors import address_of, is_inexact, storage_of, tensors_in
 
-SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 #: The schema of batch normalisation does not say that it writes these.
-_STATISTICS = ("running_mean", "running_var")
-_READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_EXPORTS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
-#: These report it as an error when code asks a fake tensor for its value.
-_LOGGERS = [
-    logging.getLogger(f"torch.{name}")
-    for name in (
-        "_subclasses.fake_tensor",
-        "fx.experimental.symbolic_shapes",
-        "fx.experimental.recording",
-    )
-]
+STATISTICS = ("running_mean", "running_var")
+_OVERWRITING = ("copy_", "fill_", "zero_", "index_put_")
+_EXPORTS = (
+    torch.Tensor.tolist,
+    torch.Tensor.numpy,
+    torch.Tensor.__array__,
+    torch.Tensor.__dlpack__,
+)
+_AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 
 
-def _drop(record: logging.LogRecord) -> bool:
-    return False
-
-
-class StaleWeight(ValueError):
-    """The module computes with one of its own weights, where `params` has another."""
-
-
-def storage_of(tensor: Any) -> Any:
-    return tensor.untyped_storage() if tensor.layout is torch.strided else tensor
-
-
-class _Storages:
-    """A set of the memory of tensors, which keeps none alive."""
-
-    def __init__(self) -> None:
-        self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-    def update(self, tensors: Iterable[Any]) -> None:
-        for storage in map(storage_of, tensors):
-            self._known[id(storage)] = storage
-
-    def __contains__(self, tensor: Any) -> bool:
-        return id(storage_of(tensor)) in self._known
+class Restart(Exception):
+    """The run cannot go on. The habits now tell the next one what it needs."""
 
 
 class Watch(TorchDispatchMode):  # type: ignore[misc]
-    """Follows what derives from the sources, and undoes writes to all that existed before.
-
-    With a `fake_mode`, only operations on derived tensors are fake. So a table that the code makes
-    from nothing is real, and does no harm in a cache.
-    """
-
     supports_higher_order_operators = True
+    is_trial = False
 
-    def __init__(self, name: str, fake_mode: Any = None) -> None:
+    def __init__(self, name: str, habits: Habits, *, copies_all: bool) -> None:
+        """With `copies_all`, the run gets no tensor that it may not change."""
         super().__init__()
-        self._name, self.fake_mode = name, fake_mode
-        self.derived, self.written, self._new = _Storages(), _Storages(), _Storages()
-        #: Those on derived tensors.
-        self.operations: list[Any] = []
-        #: Whether Python has seen the value of a derived tensor.
-        self.has_read = False
-        #: Whether it has changed a tensor that existed before.
-        self.has_undone = False
-        self._forbidden: dict[int, str] = {}
-        self._undo: dict[int, Callable[[], Any]] = {}
+        self.name, self.habits, self.copies_all = name, habits, copies_all
+        self.origins = Origins(habits)
+        #: The first operation that drew from a default generator.
+        self.drawn: Any = None
+        #: Set beside `Restart`, which the code may catch.
+        self.must_restart = self.needs_copies = False
+        #: The origins of all that Python has seen, and of the real numbers among that.
+        self.seen = self.exported = 0
+        self._branches: list[bool] = []
+        self._first_number: int | None = None
+        self._guarded: dict[int, tuple[Any, Hashable, bool]] = {}
+        self._stack = contextlib.ExitStack()
 
-    def paused(self) -> Any:
-        return _disable_current_modes()
+    def add_argument(self, index: int, tensor: Any, *, is_weight: bool) -> None:
+        self.origins.add_argument(index, tensor, is_weight=is_weight, is_trial=self.is_trial)
 
-    def source(self, make: Callable[[], Any]) -> Any:
-        with self.paused(), self.fake_mode or contextlib.nullcontext():
-            tensor = make()
-        self.derived.update([tensor])
-        self._new.update([tensor])
-        return tensor
-
-    def forbid(self, weights: Mapping[str, Any]) -> None:
-        self._forbidden = {x.data_ptr(): n for n, x in weights.items() if has_address(x)}
+    def guard(self, tensor: Any, key: Hashable, *, is_shared: bool) -> None:
+        """A write to it is noted in the habits. If it is shared, the write does not happen."""
+        storage = storage_of(tensor)
+        self._guarded[id(storage)] = storage, key, is_shared
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.enable_grad())
-            stack.enter_context(torch.random.fork_rng(devices))
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.callback(self._undo_writes)
-            if self.fake_mode is None:
-                stack.enter_context(_Exports(self))
-            for logger in _LOGGERS:
-                logger.addFilter(_drop)
-                stack.callback(logger.removeFilter, _drop)
-            stack.enter_context(self)
+        with self._stack, process.uncompiled, _Calls(self), self:
+            self._stack.callback(self._guarded.clear)
             yield
 
-    def _undo_writes(self) -> None:
-        while self._undo:
-            self._undo.popitem()[1]()
+    def restart(self) -> Restart:
+        self.must_restart = True
+        return Restart()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         if func.namespace == "prim":
-            return func(*args, **kwargs)
-        leaves = _pytree.tree_leaves((args, kwargs))
-        tensors = tensors_in(leaves)
-        derived = [tensor for tensor in tensors if tensor in self.derived]
-        self._check_weights([tensor for tensor in tensors if tensor not in self.derived])
-        # One of a higher order, such as `torch.cond`, is pure.
-        is_plain = isinstance(func, torch._ops.OpOverload)
-        targets = _targets(func, args, kwargs) if is_plain else []
-        self.written.update(targets)
-        self._save(targets, [leaf for leaf in leaves if isinstance(leaf, torch.Generator)])
+            return func(*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunction():
+            return self._follow(func, args, kwargs or {})
 
-        if derived or any(isinstance(leaf, SYMBOLS) for leaf in leaves):
-            if func is not torch.ops.aten.detach.default:  # Autograd adds these as it likes.
-                self.operations.append((func, *(str(tensor.shape) for tensor in derived)))
-            self.has_read |= not is_plain or not _READING.isdisjoint(func.tags)
-            with self.fake_mode or contextlib.nullcontext():
-                result = func(*args, **kwargs)
-            self.derived.update([*targets, *tensors_in(result)])
-        else:
-            result = func(*args, **kwargs)
-        given = {id(storage_of(tensor)) for tensor in tensors}
-        is_fresh = func is torch.ops.aten.lift_fresh.default
-        self._new.update(
-            x for x in tensors_in(result) if is_fresh or id(storage_of(x)) not in given
-        )
+    def _follow(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        tensors, origins = tensors_in((args, kwargs)), self.origins
+        self.habits.uses_forward_mode |= forward_ad._current_level >= 0
+        # One of a higher order, such as `torch.cond`, has no tags, and is pure.
+        tags = getattr(func, "tags", ())
+        targets = _targets(func, args, kwargs) if hasattr(func, "_schema") else {}
+        may_draw = torch.Tag.nondeterministic_seeded in tags or not hasattr(func, "tags")
+        for parameter, target in targets.values():
+            is_replaced = parameter.is_out or parameter.name in STATISTICS or may_draw
+            gone = STALE | SETUP if is_replaced or func._opname in _OVERWRITING else 0
+            origins.note([target], origins.of(target) & ~(gone | UNDONE))
+        bits = 0
+        for tensor in tensors[1:] if is_about_shape(func) else tensors:
+            bits |= origins.of(tensor)
+
+        def run() -> Any:
+            return self.compute(func, args, kwargs, bits, targets)
+
+        result, has_drawn = self.drawing(run) if may_draw else (run(), False)
+        if has_drawn:
+            self.drawn, bits = self.drawn or func, bits | RANDOM
+        if torch.Tag.data_dependent_output in tags:
+            self.read(tensors[0], bits, result)
+        self.habits.reads_values |= torch.Tag.dynamic_output_shape in tags and bool(bits)
+        if bits:
+            known = {id(storage_of(tensor)) for tensor in tensors}
+            new = [x for x in tensors_in(result) if id(storage_of(x)) not in known]
+            origins.note([*new, *(target for _, target in targets.values())], bits)
         return result
 
-    def _save(self, targets: Iterable[Any], generators: Iterable[Any]) -> None:
+    def compute(self, func: Any, args: Any, kwargs: Any, bits: int, targets: Any) -> Any:
+        self.check_writes([target for _, target in targets.values()])
+        return func(*args, **kwargs)
+
+    def check_writes(self, targets: Sequence[Any]) -> None:
         for target in targets:
-            if target not in self._new and id(target) not in self._undo:
-                copy, self.has_undone = target.clone(), True
-                self._undo[id(target)] = lambda x=target, copy=copy: x.data.copy_(copy)  # type: ignore[misc]
-        for generator in generators:
-            state = generator.get_state()
-            self._undo.setdefault(id(generator), lambda g=generator, s=state: g.set_state(s))  # type: ignore[misc]
+            if guarded := self._guarded.get(id(storage_of(target))):
+                self.habits.written.add(guarded[1])
+                if guarded[2] and address_of(target):
+                    self.needs_copies = True
+                    raise self.restart()
 
-    def _check_weights(self, tensors: list[Any]) -> None:
-        """Looks at the tensors, and at those that autograd says they were computed from."""
-        if not self._forbidden:
+    def is_guarded(self, tensor: Any) -> bool:
+        return id(storage_of(tensor)) in self._guarded
+
+    def drawing(self, run: Callable[[], Any]) -> tuple[Any, bool]:
+        with process.LOCK:
+            before = randomness.states()
+            return run(), randomness.states() != before
+
+    def read(self, tensor: Any, bits: int, value: Any = None) -> None:
+        """Python has seen a value."""
+        self.seen |= bits
+        self.habits.reads_values |= bool(bits)
+        if isinstance(value, bool):
+            self._branches += [value] * (self._first_number is None and bool(bits))
             return
-        sources = [node.variable for node, _ in nodes_of(tensors) if hasattr(node, "variable")]
-        for tensor in filter(has_address, tensors + sources):
-            if path := self._forbidden.get(tensor.data_ptr()):
-                raise StaleWeight(
-                    f"{self._name}: the module computes with its own {path}, or a value cached "
-                    "from it, though params has another. Have it read that weight from its "
-                    "attribute in each call; clear its cache; or leave the weight out of params."
-                )
+        if self._first_number is None and bits:
+            self._first_number = bits
+        self.export(tensor, bits)
+
+    def export(self, tensor: Any, bits: int) -> None:
+        if is_inexact(tensor):
+            self.habits.exports, self.exported = True, self.exported | bits
+
+    def origins_of(self, result: Sequence[Any]) -> int:
+        """With those of the values that have decided the code's course."""
+        return functools.reduce(operator.or_, map(self.origins.of, result), self.seen)
+
+    def compare_first_read(self) -> None:
+        """A number cannot be followed into a cache. It shows by not being read again."""
+        origins, bits, earlier = self.origins, self._first_number or 0, self.habits.first_read
+        read = FirstRead(tuple(self._branches), tuple(origins.leaves_in(bits)))
+        is_alike = earlier and read.branches[: len(earlier.branches)] == earlier.branches
+        if is_alike and earlier and read.leaves != earlier.leaves:
+            if self.is_trial:
+                return
+            raise stale_cache(self.name)
+        is_passing = origins.are_arguments_alone(bits) and (self.is_trial or bits & origins.params)
+        self.habits.first_read = read if is_passing else None
+
+    def result_of(self, tensor: Any) -> Any:
+        """A copy, so that the tensor itself lives on only if the code has kept it."""
+        with torch.no_grad():
+            return tensor.clone()
+
+    def settle(self) -> None:
+        """Call it once nothing of jaxcb's holds the values of the run."""
+        habits, origins = self.habits, self.origins
+        if habits.first_read:
+            return
+        if any(storage() is not None for storage in origins.made):
+            gc.collect(1)
+        if all(storage() is None for storage in origins.made):
+            habits.given, habits.is_settled = origins.given, True
 
 
-def _targets(func: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Any]:
-    """The tensors that an operation writes."""
-    parameters = func._schema.arguments
-    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | {**kwargs}
-    statistics = _STATISTICS if given.get("training") else ()
-    written = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
-    return tensors_in([given.get(name) for name in (*written, *statistics)])
+def is_about_shape(func: Any) -> bool:
+    """Whether it takes only the shape and dtype of its first operand."""
+    name = getattr(func, "_opname", "")
+    return name.endswith("_like") or name.startswith("new_")
 
 
-class _Exports(TorchFunctionMode):  # type: ignore[misc]
-    """These read values without an operation."""
+def _targets(func: Any, args: Any, kwargs: Mapping[str, Any]) -> dict[int, tuple[Any, Any]]:
+    """The tensors that an operation writes, each with its parameter."""
+    schema = func._schema
+    if not (schema.is_mutable or "norm" in schema.name) or torch.Tag.inplace_view in func.tags:
+        return {}
+    given = dict(zip((p.name for p in schema.arguments), args, strict=False)) | {**kwargs}
+    return {
+        id(tensor): (p, tensor)
+        for p in schema.arguments
+        if (p.alias_info and p.alias_info.is_write)
+        or (p.name in STATISTICS and given.get("training"))
+        for tensor in tensors_in(given.get(p.name))
+    }
+
+
+class _Calls(TorchFunctionMode):  # type: ignore[misc]
+    """Sees what is no operation: a value that leaves PyTorch, and the code's own autograd."""
 
     def __init__(self, watch: Watch) -> None:
         super().__init__()
         self._watch = watch
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _EXPORTS and args[0] in self._watch.derived:
-            self._watch.has_read = True
-            self._watch.operations.append(func)
+        watch = self._watch
+        if func in _EXPORTS:
+            watch.read(args[0], watch.origins.of(args[0]))
+        elif func is torch.Tensor.data_ptr:
+            watch.export(args[0], watch.origins.of(args[0]))
+        elif func in _AUTOGRAD and watch.habits.marks < 2:
+            needed = tensors_in(args[:2] if func is torch.autograd.grad else args[0])
+            if not all(tensor.requires_grad for tensor in needed):
+                watch.habits.marks += 1
+                raise watch.restart()
         return func(*args, **(kwargs or {}))

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from jaxcb import buffer_callback
-from jaxcb._lowering import plan
-from jaxcb._routes import convention
+from jaxcb._routes import choice, convention
 
 REGISTERS = [64] * 8
 
@@ -40,10 +39,10 @@ def test_a_numba_kernel_goes_through_python_only_if_it_has_such(numbers, is_dire
     def kernel(x, a, b, c, out):
         out[0] = x[0] + 100 * a + 10 * b + c
 
-    routes, build = [], plan.numba_route
+    routes, build = [], choice.numba_route
     monkeypatch.setattr(convention, "IS_APPLE_ARM", True)
     monkeypatch.setattr(
-        plan, "numba_route", lambda *args: routes.append(build(*args)) or routes[-1]
+        choice, "numba_route", lambda *args: routes.append(build(*args)) or routes[-1]
     )
     assert buffer_callback(kernel, static_argnums=(1, 2, 3))(jnp.zeros(1), *numbers) == 321
     assert [route is not None for route in routes] == [is_direct]

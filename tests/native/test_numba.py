@@ -11,7 +11,7 @@ import pytest
 
 import jaxcb
 from jaxcb import CallbackError, buffer_callback
-from jaxcb._lowering import plan
+from jaxcb._routes import choice
 
 from support import (
     JAX_ERRORS,
@@ -32,14 +32,14 @@ pytestmark = pytest.mark.cpu_only
 @pytest.fixture
 def direct(monkeypatch):
     """Makes the route through Python fail."""
-    build = plan.numba_route
+    build = choice.numba_route
 
     def without_python(setting, through_python):
         route = build(setting, dataclasses.replace(through_python, for_handler=None))
         assert route is not None
         return route
 
-    monkeypatch.setattr(plan, "numba_route", without_python)
+    monkeypatch.setattr(choice, "numba_route", without_python)
 
 
 @numba.njit

@@ -220,3 +220,46 @@ def test_an_adjoint_solver():
     params = parameters_of(module)
     with raises_in_call(CallbackError, "lacks forward mode"):
         run(jax.jvp, lambda params: net(params, y), [params], [params])
+
+
+LEAVING = {
+    "numpy": lambda x: torch.tensor(np.square(x.detach().numpy())).sum(),
+    "a number": lambda x: torch.tensor((x.detach() ** 2).sum().item()),
+    "a list": lambda x: torch.tensor(x.tolist()).square().sum(),
+    "later": lambda x: (x**2).sum() if x[0] < 1 else torch.tensor(x.tolist()).square().sum(),
+}
+
+
+@pytest.mark.parametrize("types", [None, Type((), "f4")], ids=["", "declared"])
+@pytest.mark.parametrize("mode", [jax.grad, jax.jacfwd])
+@pytest.mark.parametrize("kind", LEAVING)
+def test_an_argument_whose_values_leave_pytorch_is_not_given_zero(kind, mode, types):
+    def energy(scale, cell):
+        return scale * LEAVING[kind](cell["positions"])
+
+    f = torch_callback(energy, types)
+    for x in (X, X, 5 * X):
+        assert_close(mode(f)(2.0, {"positions": x}), (x**2).sum())
+    with raises_in_call(CallbackError, r"values of cell\['positions'\] leave .* nondiff_argnames"):
+        run(mode(f, (0, 1)), 2.0, {"positions": 5 * X})
+    constant = torch_callback(energy, types, nondiff_argnames="cell")
+    assert not mode(constant, 1)(2.0, {"positions": 5 * X})["positions"].any()
+
+
+def test_arguments_that_rightly_have_no_derivative():
+    def f(x, unused, detached, compared, logged):
+        print(x.tolist(), logged.tolist())
+        return (x * detached.detach()).sum() * (2 if compared > 0 else 1), logged * 2
+
+    gradient = jax.grad(lambda args: torch_callback(f)(*args)[0])((X, 1.0, X, 1.0, 1.0))
+    assert_close(gradient, (2 * X, np.float32(0), 0 * X, np.float32(0), np.float32(0)))
+
+
+@pytest.mark.parametrize("types", [None, "x"])
+def test_an_input_that_is_changed_in_place_and_then_marked(types):
+    def f(x):
+        x *= 2
+        x.requires_grad = True
+        return grad((x**3).sum(), x, create_graph=True)[0]
+
+    assert_close(jax.jacrev(torch_callback(f, types))(X), jnp.diag(24 * X))

@@ -60,21 +60,18 @@ def test_python_values_in_check_and_in_a_pickle():
     assert_close([f(X, "sum", 0, flag) for flag in (1, True)], [X.sum(), 2 * X.sum()])
 
 
-@pytest.mark.parametrize("types", [None, "x"])
-def test_a_function_that_fails_on_an_integer_gets_a_tensor(types):
-    def f(x, t: int, flag: bool = False):
-        x *= 2
-        return x * torch.cos(t) + (flag is True)
+def test_a_function_that_fails_on_an_integer_runs_once_and_takes_an_array():
+    runs = []
 
-    g = torch_callback(f, types)
-    assert_close(g(X, 3, True), 2 * X * np.cos(3, dtype="f4") + 1)
-    assert_close(jax.grad(lambda x: g(x, t=3).sum())(X), jnp.full(3, 2 * np.cos(3), "f4"))
+    def f(x, t: int):
+        runs.append(t)
+        return x * torch.cos(t)
 
-
-def test_the_error_of_a_function_that_fails_on_both_is_the_first():
-    f = torch_callback(lambda x, n=0: {}[type(n).__name__], "x")
-    with raises_in_call(KeyError, "int"):
-        run(f, X, 1)
+    g = torch_callback(f, "x")
+    with raises_in_call(TypeError, "must be Tensor, not int"):
+        run(g, X, 3)
+    assert runs == [3]
+    assert_close(g(X, jnp.array(3)), X * np.cos(3, dtype="f4"))
 
 
 def test_a_signature_still_counts_an_integer():

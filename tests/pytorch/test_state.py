@@ -1,10 +1,13 @@
-"""Modules and functions that set themselves up, cache values or take notes."""
+"""Modules that set themselves up, cache values or take notes: each call is like a first one."""
 
 import collections
-import copy
+import dataclasses
 import functools
 import gc
+import io
+import threading
 import types
+import weakref
 
 import jax
 import numpy as np
@@ -13,7 +16,16 @@ import pytest
 from jaxcb import torch_callback
 
 from support import Type, assert_close, raises_in_call, run
-from twins import X, assert_like_a_first_call, gradient_of, parameters_of, to_jax, torch, twin_of
+from twins import (
+    X,
+    assert_like_a_first_call,
+    gradient_of,
+    parameters_of,
+    refused,
+    to_jax,
+    torch,
+    twin_of,
+)
 
 pytestmark = pytest.mark.cpu_only
 nn = torch.nn
@@ -105,12 +117,51 @@ class InitialisedFromData(Base):
 class GrowingBuffer(Base):
     def __init__(self):
         super().__init__()
-        self.register_buffer("table", torch.ones(1))
+        self.register_buffer("table", torch.ones(1), persistent=False)
 
     def forward(self, x):
         if not self.is_ready:
             self.table, self.is_ready = torch.tensor([5.0]), True
         return self.linear(x) * self.table
+
+
+class Counting(Base):
+    def __init__(self):
+        super().__init__()
+        self.value, self.array, self.large = torch.zeros(2), np.zeros(()), torch.zeros(2**15)
+        self.first, self.generator = self.value[0], torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        self.value.add_(1)
+        self.array += 1
+        self.large.data[1:] += 1
+        noise = torch.rand(3, generator=self.generator)
+        return self.linear(x) * self.first * float(self.array) * self.large[1] + noise
+
+
+@dataclasses.dataclass(slots=True)
+class Helper:
+    owner: object
+    square: object = None
+
+
+class ReferringToItself(Base):
+    def __init__(self):
+        super().__init__()
+        notes = self.notes
+        self.helper.slots, self.weak = Helper(self), weakref.ref(self.linear)
+        self.steps = (lambda x: self.linear(x), self.linear.forward, functools.partial(self.twice))
+        self.linear.register_forward_hook(lambda layer, args, y: notes.update(y=y))
+        self.handle = self.linear.register_forward_hook(lambda layer, args, y: 2 * y)
+
+    def twice(self, x):
+        self.handle.remove()
+        slots = self.helper.slots
+        slots.square = slots.owner.linear.weight**2 if slots.square is None else slots.square
+        return slots.square @ self.weak()(x) * self.notes["y"]
+
+    def forward(self, x):
+        return functools.reduce(lambda x, step: step(x), self.steps, x)
 
 
 def tensors_in(module):
@@ -124,6 +175,7 @@ def tensors_in(module):
     [
         *(Hooks, HooksThatTakeNotes, HooksAndABranch, HooksByCount, CachedWeight, CachedNumber),
         *(CachedList, CachedClosure, CacheFilledInPlace, InitialisedFromData, GrowingBuffer),
+        Counting,
     ],
 )
 def test_each_call_is_like_a_first_one_and_so_is_the_next_in_pytorch(kind, types):
@@ -132,7 +184,7 @@ def test_each_call_is_like_a_first_one_and_so_is_the_next_in_pytorch(kind, types
     for shift in (0.0, 0.5):
         assert_like_a_first_call(net, pristine, shift)
     assert list(map(id, tensors_in(module))) == list(map(id, own))
-    assert not module.helper.history
+    assert not any([module.helper.history, module.is_ready, module.linear._forward_hooks])
     assert_close(to_jax(module(torch.tensor(X))), to_jax(pristine(torch.tensor(X))))
 
 
@@ -144,52 +196,117 @@ def test_nothing_is_carried_over_from_the_modules_own_weights(kind):
 
 
 @declared_or_not
-@pytest.mark.parametrize("kind", [Hooks, HooksThatTakeNotes, HooksAndABranch])
-def test_hooks_are_set_up_once(kind, types):
-    module = kind()
+def test_all_that_refers_to_the_module_refers_to_its_copy(types):
+    module = ReferringToItself()
     net = torch_callback(module, types)
-    run(net, {}, X)
-    hooks = dict(module.linear._forward_hooks)
-    run(net, parameters_of(module), X)
-    assert module.is_ready
-    assert len(hooks) >= 2
-    assert module.linear._forward_hooks == hooks
+    for shift in (0.5, 1.0):
+        twin = ReferringToItself()
+        twin.load_state_dict(twin_of(Base(), shift).state_dict())
+        assert_close(net(parameters_of(twin), X), to_jax(twin(torch.tensor(X))))
+    assert (module.notes, len(module.linear._forward_hooks)) == ({}, 2)
+
+
+def test_a_hook_that_names_the_module_as_a_global():
+    scope = {"model": Base().linear}
+    hook = eval("lambda layer, args, y: y * model.bias if layer is model else y", scope)
+    scope["model"].register_forward_hook(hook)
+    net, twin = torch_callback(scope["model"]), twin_of(Base().linear, 0.5)
+    assert_close(net(parameters_of(twin), X), to_jax(twin(torch.tensor(X)) * twin.bias))
+
+
+def test_a_copy_does_not_release_what_the_module_owns():
+    released = []
+
+    class Owner(nn.Identity):
+        def __del__(self):
+            released.append(self)
+
+    module = Owner()
+    run(torch_callback(module), {}, X)
+    gc.collect()
+    assert not released
 
 
 @declared_or_not
-def test_a_child_is_made_once(types):
+@pytest.mark.parametrize("key", [None, 0], ids=["", "keyed"])
+@pytest.mark.parametrize("is_child", [False, True])
+def test_a_random_setup_is_an_error_until_pytorch_has_made_it(types, key, is_child):
     class Lazy(Base):
         def forward(self, x):
             if self.value is None:
-                self.value = nn.Linear(len(x), 3)
-            self.notes["last"] = x
-            return self.value(self.linear(x))
+                self.value = nn.Linear(len(x), 3) if is_child else torch.randn_like(x)
+            return self.value(self.linear(x)) if is_child else self.value * self.linear(x)
 
-    module = Lazy()
+    module, keys = Lazy(), {} if key is None else {"rng_key": jax.random.key(key)}
     net = torch_callback(module, types)
-    first = run(net, parameters_of(module), X)
-    assert_close(first, to_jax(copy.deepcopy(module)(torch.tensor(X))))
-    assert_like_a_first_call(net, module, 0.5)
+    with refused("random numbers to set itself up.* once in PyTorch"):
+        run(net, {}, X, **keys)
+    expected = module(torch.tensor(X))
+    assert_close(net({}, X, **keys), to_jax(expected))
 
 
-def test_tracing_leaves_no_trace_and_its_setup_serves_the_first_call():
-    made = []
-
-    class Tables(Hooks):
+@declared_or_not
+def test_noise_that_is_kept_and_drawn_in_each_call_is_no_setup(types):
+    class Noisy(Base):
         def forward(self, x):
-            if len(x) not in self.notes:
-                made.append(len(x))
-                self.notes[len(x)] = torch.arange(len(x))
-            return super().forward(x[:3]) * self.notes[len(x)].sum()
+            self.value = torch.randn(3)
+            return self.value * x
 
-    module = Tables()
-    net, longer = torch_callback(module), np.tile(X, 2)
-    for x in (X, longer):
-        jax.eval_shape(net, {}, x)
-    assert (module.is_ready, module.notes, module.linear._forward_hooks) == (False, {}, {})
-    found = [run(net, {}, x) for x in (X, longer, X)]
-    assert made == [3, 6]
-    assert_close(found, [to_jax(Tables()(torch.tensor(x))) for x in (X, longer, X)])
+    net, key = torch_callback(Noisy(), types), jax.random.key(0)
+    assert_close(jax.grad(lambda x: net({}, x, rng_key=key).sum())(X), net({}, X, rng_key=key) / X)
+
+
+@pytest.mark.parametrize("mode", [lambda f: f, jax.jacrev], ids=["value", "gradient"])
+def test_other_code_uses_the_module_during_a_call(mode):
+    seen, actions = [], []
+
+    class Interrupted(Base):
+        def forward(self, x):
+            for action in actions:
+                thread = threading.Thread(target=action)
+                thread.start()
+                thread.join(20)
+            return self.linear(x)
+
+    def meanwhile():
+        actions.clear()
+        module.notes["rate"] = 0.1
+        seen.extend([parameters_of(module), net({}, X)])
+
+    module, twin = Interrupted(), twin_of(Base(), 0.5)
+    net = torch_callback(module, Type((3,), "f4"))
+    expected, own = run(mode(net), parameters_of(twin), X), run(net, {}, X)
+    actions.append(meanwhile)
+    assert_close(run(mode(net), parameters_of(twin), X), expected)
+    assert_close(seen, [parameters_of(Base()), own])
+    assert module.notes == {"rate": 0.1}
+
+
+def test_a_frozen_weight_is_not_copied_and_must_stay_until_the_backward_pass():
+    module, addresses = Base().linear, []
+    module.register_forward_hook(lambda layer, *_: addresses.append(layer.weight.data_ptr()))
+    y, pullback = jax.vjp(lambda x: torch_callback(module)({}, x), X)
+    y.block_until_ready()
+    assert set(addresses) == {module.weight.data_ptr()}
+    nn.init.ones_(module.weight)
+    with refused("changed in place between the forward and the backward pass"):
+        run(pullback, X)
+
+
+def test_a_write_on_a_branch_that_only_a_later_call_takes():
+    class Sometimes(Base):
+        def forward(self, x):
+            if x.sum() < 0:
+                self.linear.weight.data.mul_(2)
+                x.mul_(2)
+            return self.linear(x)
+
+    module = Sometimes()
+    net = torch_callback(module)
+    for x in (X, X, -X, -X):
+        assert_like_a_first_call(net, Sometimes(), 0, x)
+        assert_close(net({}, x), to_jax(Sometimes()(torch.tensor(x))))
+    assert_close(parameters_of(module), parameters_of(Base()))
 
 
 def test_a_setup_in_pytorch_after_tracing_is_not_repeated():
@@ -199,98 +316,8 @@ def test_a_setup_in_pytorch_after_tracing_is_not_repeated():
     assert_close(program({}, X), expected)
 
 
-TABLES = {}
-
-
-def in_a_global(key, make):
-    if key not in TABLES:
-        TABLES[key] = make()
-    return TABLES[key]
-
-
-def caches():
-    """Each takes a key and a function that makes the value."""
-
-    class Holder:
-        table = None
-
-    def in_a_class(key, make):
-        Holder.table = make() if Holder.table is None else Holder.table
-        return Holder.table
-
-    def in_a_closure(key, make):
-        nonlocal table, known
-        if known != key:
-            table, known = make(), key
-        return table
-
-    def in_an_lru_cache(key, make):
-        makers.append(make)
-        try:
-            return cached(key)
-        finally:
-            makers.pop()
-
-    table, known, makers = None, None, []
-    cached = functools.lru_cache(lambda key: makers[0]())
-    TABLES.clear()
-    return [in_a_global, in_a_class, in_a_closure, in_an_lru_cache]
-
-
-@pytest.mark.parametrize("reads", [False, True], ids=["fake", "placeholders"])
-@pytest.mark.parametrize("kind", range(4))
-def test_a_trial_leaves_nothing_of_its_inputs_in_a_cache(kind, reads):
-    cache = caches()[kind]
-
-    def f(x):
-        scale = cache(len(x), lambda: x.cumsum(0))
-        return x * scale * (float(x[0] > 0) if reads else 1)
-
-    assert_close(torch_callback(f)(X), X * X.cumsum())
-
-
-@pytest.mark.parametrize("kind", range(4))
-def test_a_value_from_params_in_a_cache_outside_the_module(kind):
-    cache = caches()[kind]
-
-    class Outside(Base):
-        def forward(self, x):
-            return cache("square", lambda: self.linear.weight**2) @ x
-
-    net = torch_callback(Outside())
-    for shift in (0.0, 0.5):
-        params = parameters_of(twin_of(Outside(), shift))
-        assert_close(net(params, X), params["linear.weight"] ** 2 @ X)
-
-
-def test_a_hook_of_the_users_still_sees_each_call():
-    module, seen = Base().linear, {}
-    module.register_forward_hook(lambda layer, args, y: seen.update(y=y.detach()))
-    net = torch_callback(module)
-    jax.eval_shape(net, {}, X)
-    assert seen == {}
-    assert_close(run(net, {}, X), to_jax(seen["y"]))
-
-
-@pytest.mark.parametrize("reads", [False, True], ids=["fake", "placeholders"])
-def test_a_trial_undoes_its_writes_and_draws(reads):
-    norm, generator, count = nn.BatchNorm1d(1), torch.Generator(), torch.zeros(())
-
-    def f(x):
-        count.add_(1)
-        noise = torch.rand(3, generator=generator) + torch.rand(3)
-        return norm((x + noise)[:, None]) * (float(x[0]) if reads else 1)
-
-    def states():
-        tensors = [*norm.state_dict().values(), generator.get_state(), torch.get_rng_state(), count]
-        return [tensor.tolist() for tensor in tensors]
-
-    before = states()
-    jax.eval_shape(torch_callback(f), X)
-    assert states() == before
-
-
-def test_a_weight_that_is_changed_in_place_is_a_copy():
+@declared_or_not
+def test_a_weight_that_is_changed_in_place_is_a_copy(types):
     class Clipped(Base):
         def forward(self, x):
             self.linear.weight.data.clamp_(-0.1, 0.1)
@@ -299,7 +326,7 @@ def test_a_weight_that_is_changed_in_place_is_a_copy():
     module = Clipped()
     params, expected = parameters_of(module), to_jax(Clipped()(torch.tensor(X)))
     for given in ({}, params):
-        assert_close(torch_callback(module, copy_inputs=False)(given, X), expected)
+        assert_close(torch_callback(module, types, copy_inputs=False)(given, X), expected)
     assert_close((params, parameters_of(module)), (parameters_of(Clipped()),) * 2)
 
 
@@ -344,7 +371,8 @@ def test_a_failed_call_leaves_no_trace():
     assert (module.is_ready, module.notes) == (False, {})
 
 
-def test_a_weight_that_params_cannot_reach_is_an_error():
+@declared_or_not
+def test_a_weight_that_params_cannot_reach_is_an_error(types):
     class Listed(Base):
         def __init__(self):
             super().__init__()
@@ -356,8 +384,8 @@ def test_a_weight_that_params_cannot_reach_is_an_error():
     warmed = CachedWeight()
     warmed(torch.tensor(X))
     for module in (Listed(), warmed):
-        with pytest.raises(ValueError, match=r"its own linear.weight, .* clear its cache"):
-            torch_callback(module)(parameters_of(module), X)
+        with refused(r"its own linear.weight, .* clear its cache"):
+            run(torch_callback(module, types), parameters_of(module), X)
         assert_close(torch_callback(module)({}, X), to_jax(module(torch.tensor(X))))
 
 
@@ -368,14 +396,34 @@ def test_a_weight_that_params_cannot_reach_is_an_error():
 )
 def test_weights_that_are_computed_from_others(wrap):
     module = wrap(Base().linear)
-    net, params = torch_callback(module), parameters_of(module)
-    found = run(jax.grad(lambda params: (net(params, X) ** 2).sum()), params)
+    net, params = torch_callback(module, return_buffers=True), parameters_of(module)
+    found = run(jax.grad(lambda params: (net(params, X)[0] ** 2).sum()), params)
     assert_close(found, gradient_of((module(torch.tensor(X)) ** 2).sum(), module), 1e-4)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def compiled_in_place(module):
+    module = twin_of(module)
+    module.compile(backend="aot_eager")
+    return module
+
+
+def saved_and_loaded(module):
+    return torch.jit.load(io.BytesIO(torch.jit.script(module).save_to_buffer()))
+
+
+@pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:The .grad attribute"
+)
 @pytest.mark.parametrize(
-    "compiler", [functools.partial(torch.compile, backend="aot_eager"), torch.jit.script]
+    "compiler",
+    [
+        functools.partial(torch.compile, backend="aot_eager"),
+        torch.jit.script,
+        lambda module: torch.jit.trace(module, torch.ones(3)),
+        torch.fx.symbolic_trace,
+        compiled_in_place,
+        saved_and_loaded,
+    ],
 )
 def test_a_compiled_module_in_both_modes(compiler):
     plain = nn.Sequential(Base().linear, nn.Tanh())
@@ -392,3 +440,24 @@ def test_a_compiled_module_in_both_modes(compiler):
         assert_close(derivative(loss)(params, X), expected, 1e-4)
     hessian = torch.autograd.functional.hessian(lambda x: twin(x).sum(), torch.tensor(X))
     assert_close(jax.hessian(loss, 1)(params, X), to_jax(hessian), 1e-4)
+    assert_close(list(parameters_of(module).values()), list(parameters_of(Base()).values()))
+
+
+def test_a_compiled_module_is_not_compiled_for_each_call():
+    graphs = []
+    module = torch.compile(Hooks().linear, backend=lambda graph, _: graphs.append(1) or graph)
+    net = torch_callback(module)
+    for shift in range(4):
+        params = {name: value + shift for name, value in parameters_of(module).items()}
+        weight, bias = params["_orig_mod.weight"], params["_orig_mod.bias"]
+        assert_close(net(params, X), weight @ X + bias)
+    assert len(graphs) == 1
+
+
+@declared_or_not
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_an_operator_of_a_higher_order(types):
+    f = torch_callback(
+        lambda x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)), types
+    )
+    assert_close([f(X), f(-X)], [np.sin(X), np.cos(X)])

@@ -28,9 +28,11 @@ def test_tensors_over_xlas_buffers(mode):
         return torch.neg(x, out=out)
 
     x = random((2, 3))
-    y = run(mode(on_torch(f)), x)
+    negate = mode(on_torch(f))
+    run(negate, x)  # The first call gets a copy.
+    y = run(negate, x)
     assert_close(y, -x)
-    assert seen == [x.unsafe_buffer_pointer(), y.unsafe_buffer_pointer()]
+    assert seen[2:] == [x.unsafe_buffer_pointer(), y.unsafe_buffer_pointer()]
 
 
 @pytest.mark.parametrize("method", VMAP_METHODS)

@@ -116,10 +116,10 @@ def test_a_module_to_second_order(kind, device):
     ):
         hessian = to_jax(torch.autograd.functional.hessian(in_torch, given))
 
-    net = torch_callback(module)
+    net = torch_callback(module, return_buffers=True)
 
     def loss(params, x):
-        return jnp.sin(net(params, x)).sum()
+        return jnp.sin(net(params, x)[0]).sum()
 
     value, found = jax.jit(jax.value_and_grad(loss))(params, x)
     assert_close(value, to_jax(in_torch(given)))

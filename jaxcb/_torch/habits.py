@@ -1,0 +1,44 @@
+"""What watched runs have shown of some code, for one kind of arguments."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class FirstRead(NamedTuple):
+    """The first number that Python took from a tensor. Up to there, all runs are alike."""
+
+    #: The truth values that it had taken before.
+    branches: tuple[bool, ...]
+    #: The arguments that the number came from; none if it took no number.
+    leaves: tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Habits:
+    #: What it changes in place: the index of an argument, or a key for a tensor of the module's.
+    written: set[Hashable] = field(default_factory=set)
+    #: Whether Python sees values, so that another run may take another course.
+    reads_values: bool = False
+    #: A number that it took from `params` alone or from placeholders, and may have cached.
+    first_read: FirstRead | None = None
+    #: Whether real numbers leave PyTorch, and the names of the arguments that they come from.
+    exports: bool = False
+    exported: dict[int, str] = field(default_factory=dict)
+    uses_forward_mode: bool = False
+    #: Of `params` and the other arguments, how many must require a gradient for it to run.
+    marks: int = 0
+    #: Whether it has read a value that an earlier run made from weights or placeholders.
+    has_cache: bool = False
+    #: Whether a run has ended with nothing kept that it had computed from the weights.
+    is_settled: bool = False
+    #: The storages of that run's `params`, of which it may have kept views.
+    given: Sequence[weakref.ref[Any]] = ()
+
+    def need_a_watch(self) -> bool:
+        if self.given and not any(storage() is not None for storage in self.given):
+            self.given = ()
+        return self.has_cache or not self.is_settled or bool(self.given)
