@@ -119,6 +119,7 @@ def make_plan(setting: Setting, route: Route, key: int = 0) -> _core.Plan:
         loop_rank=setting.loop_rank,
         parallel=callee.vmap_method == "parallel",
         pure=not callee.has_side_effect,
+        has_peers=setting.has_peers,
         may_nest=route.may_nest,
         locks=callee.locks,
         route=route.for_handler,

@@ -14,12 +14,13 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree
+from torch.utils.weak import TensorWeakRef
 
 from jaxcb._torch import process, randomness
 from jaxcb._torch.habits import Habits
 from jaxcb._torch.origins import UNDONE
 from jaxcb._torch.tensors import is_inexact, storage_of, tensors_in
-from jaxcb._torch.watch import STATISTICS, Watch, is_about_shape
+from jaxcb._torch.watch import STATISTICS, Watch, follow_higher_orders, is_about_shape
 
 _FAKE = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 #: These report it as an error when code asks a fake tensor for its value.
@@ -54,10 +55,10 @@ class Fakes:
             allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True
         )
         self.gives_symbols = gives_symbols
-        self.made: list[weakref.ref[Any]] = []
+        self.made: list[TensorWeakRef] = []
 
     def add(self, tree: Any) -> None:
-        self.made += [weakref.ref(x) for x in tensors_in(tree) if isinstance(x, FakeTensor)]
+        self.made += [TensorWeakRef(x) for x in tensors_in(tree) if isinstance(x, FakeTensor)]
 
     def make_real(self) -> None:
         """Those that the code has kept become NaN. The last go first, to free what they hold."""
@@ -163,6 +164,9 @@ class Trial(Watch):
         """On placeholders, code that reads values may take another course than in a call."""
         if self._fakes and not self.habits.reads_values:
             super().settle()
+
+
+follow_higher_orders(Trial)
 
 
 def _blank_like(fake: Any) -> Any:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._higher_order_ops.cond import cond_op
+from torch._higher_order_ops.flex_attention import flex_attention
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -174,6 +176,17 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
             gc.collect(1)
         if all(storage() is None for storage in origins.made):
             habits.given, habits.is_settled = origins.given, True
+
+
+def follow_higher_orders(kind: type[Watch]) -> None:
+    """PyTorch 2.6 wants a rule for each pair of a mode and such an operator."""
+    for operation in (cond_op, flex_attention):
+        operation.py_impl(kind)(
+            lambda watch, *args, _func=operation, **kwargs: watch._follow(_func, args, kwargs)
+        )
+
+
+follow_higher_orders(Watch)
 
 
 def is_about_shape(func: Any) -> bool:

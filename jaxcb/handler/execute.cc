@@ -85,7 +85,11 @@ Outcome execute(const Frame& frame) noexcept {
     if (thread.frame) return execute_nested(frame);
     if (frame.num_elements() == 0) return std::nullopt;
     thread.interrupts.follow(frame.run);
-    if (thread.interrupts.is_interrupted()) return report_interrupt(frame);
+    bool stops = thread.interrupts.is_interrupted();
+    if (frame.plan.has_peers && frame.run) {
+      stops = !frame.plan.peers.may_start(*frame.run, frame.device_id, stops);
+    }
+    if (stops) return report_interrupt(frame);
     prepare_results(frame);
     Locks locks(frame);
     Outcome outcome = frame.plan.route->run(frame);

@@ -62,6 +62,20 @@ void release_interrupt() noexcept {
   if (holder.exchange(kNobody) == kHeld) PyErr_SetInterrupt();
 }
 
+bool Peers::may_start(int64_t run, int32_t device, bool is_interrupted) {
+  std::lock_guard lock(mutex_);
+  Progress& own = devices_[device];
+  if (own.run != run) own = {run};
+  bool is_behind = false;
+  for (const auto& [id, peer] : devices_) {
+    is_behind |= peer.run == run && peer.started > own.started;
+    is_interrupted |= peer.run == run && peer.has_stopped;
+  }
+  own.has_stopped = is_interrupted && !is_behind;
+  own.started += !own.has_stopped;
+  return !own.has_stopped;
+}
+
 void Interrupts::join(std::optional<int64_t> run) {
   if (int64_t time = now(); time - hooked_at_ > kNanosecondsBetweenHooks) {
     hooked_at_ = time;

@@ -9,6 +9,8 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
+#include <mutex>
 #include <optional>
 
 namespace jaxcb {
@@ -17,6 +19,23 @@ namespace jaxcb {
 /// program that is stuck can still be stopped.
 void hold_interrupt() noexcept;
 void release_interrupt() noexcept;
+
+/// Has the devices of a run stop at the same call. Otherwise one could wait for another in a
+/// collective until XLA ends the process.
+class Peers {
+ public:
+  /// Whether the device is to make its next call: another has, or none has met Ctrl-C.
+  bool may_start(int64_t run, int32_t device, bool is_interrupted);
+
+ private:
+  struct Progress {
+    int64_t run = 0, started = 0;
+    bool has_stopped = false;
+  };
+
+  std::mutex mutex_;
+  std::map<int32_t, Progress> devices_;
+};
 
 /// One per thread.
 class Interrupts {

@@ -19,6 +19,8 @@
 #include <string>
 #include <vector>
 
+#include "jaxcb/handler/interrupts.h"
+
 namespace jaxcb {
 
 namespace nb = nanobind;
@@ -111,7 +113,8 @@ struct Plan {
   size_t loop_rank;   ///< Those of them that the handler loops over.
   bool parallel;
   bool pure;
-  bool may_nest;  ///< Whether the function may enter the handler again on its own thread.
+  bool has_peers;  ///< Whether other devices run the same program.
+  bool may_nest;   ///< Whether the function may enter the handler again on its own thread.
   std::vector<std::shared_ptr<Lock>> locks;  ///< Sorted, so that all take them in one order.
   std::shared_ptr<Route> route;
   Reporter reporter;
@@ -120,6 +123,7 @@ struct Plan {
   uint64_t key = 0;
   uint64_t serial = 0;  ///< Unlike its address and its key, this never goes to a later plan.
   AuditRecord record{std::vector<std::atomic<bool>>(ports.size())};
+  Peers peers{};
 };
 
 }  // namespace jaxcb
