@@ -14,7 +14,7 @@ import torch
 
 from jaxcb._base import dtypes
 from jaxcb._model.nodes import Static
-from jaxcb._torch import modules
+from jaxcb._torch.weights import memory_of, weights_of
 from jaxcb._tracing.arguments import Verbatim
 from jaxcb._tracing.declaration import Declaration
 
@@ -67,13 +67,13 @@ class Adapter:
 
 def _less_own_weights(module: Any, params: Mapping[str, Any], precision: Any) -> dict[str, Any]:
     """Those of the module's own `state_dict()` need no copy, and no place in a program."""
-    weights = modules.weights_of(module)
+    weights = weights_of(module)
     own = {
         path
         for path, value in params.items()
         if isinstance(value, torch.Tensor)
         and path in weights
-        and modules.memory_of(value) == modules.memory_of(weights[path].own)
+        and memory_of(value) == memory_of(weights[path].own)
         and (precision is None or dtypes.from_torch(value.dtype) == precision)
     }
     # If another name of a tied weight has another value, the call must see both to refuse them.

@@ -52,10 +52,10 @@ class Attempt:
                 recording.is_seeded = True
             with randomness.seeded(name, key):
                 return self._checked(args, kwargs)
-        before = randomness.states()
+        before = randomness.positions()
         result = self._checked(args, kwargs)
         if self._watch is None:  # Another thread may be what has changed a generator.
-            self.is_void |= randomness.states() != before
+            self.is_void |= randomness.positions() != before
         elif self._watch.drawn is not None:
             raise randomness.missing_key(name, self._watch.drawn)
         return result

@@ -22,6 +22,8 @@ from jaxcb._torch.tensors import nodes_of
 Flat: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 Tensors: TypeAlias = dict[int, Any]
 
+_NO_SCOPE = contextlib.nullcontext()
+
 
 class MissingDerivative(CallbackError):
     def __init__(self, name: str, reason: object, lacking: str = "a second derivative") -> None:
@@ -85,15 +87,15 @@ class Graph:
         for call in self._calls:
             call.refuse_edited_weights()
         outputs = [self.outputs[index] for index in live]
-        written: Tensors = {}
-        with contextlib.ExitStack() as stack:
-            if self._calls or recording.is_seeded:  # A checkpoint rewinds the generators.
-                stack.enter_context(process.LOCK)
-            if is_differentiable:
-                cotangents = {index: _recorded(value) for index, value in cotangents.items()}
-                stack.enter_context(_watching_custom_functions(self.name, outputs))
-            if sinks:
-                written = stack.enter_context(Sinks(sinks).attached(outputs, self.inputs))
+        # A checkpoint rewinds the generators, from which another thread may be drawing.
+        lock = process.LOCK if self._calls or recording.is_seeded else _NO_SCOPE
+        scope: Any = _NO_SCOPE
+        if is_differentiable:
+            cotangents = {index: _recorded(value) for index, value in cotangents.items()}
+            scope = _watching_custom_functions(self.name, outputs)
+        elif sinks:
+            scope = Sinks(sinks).attached(outputs, self.inputs)
+        with lock, scope as written:
             # This is `torch.autograd.grad` less its own checks, which the engine makes again.
             values = _engine_run_backward(
                 tuple(outputs),
@@ -105,7 +107,7 @@ class Graph:
                 accumulate_grad=False,
             )
         found = {i: value for i, value in zip(wanted, values, strict=True) if value is not None}
-        for index, sink in written.items():  # An input may be an output too.
+        for index, sink in (written or {}).items():  # An input may be an output too.
             found[index] = sink.add_(found[index]) if index in found else sink
         if len(found) < len(wanted):
             unreached = [self.inputs[index] for index in wanted if index not in found]

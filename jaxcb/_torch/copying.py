@@ -12,6 +12,7 @@ import dis
 import functools
 import gc
 import inspect
+import itertools
 import operator
 import sys
 import types
@@ -41,8 +42,9 @@ _COMPILERS = ("torch._dynamo", "torch._inductor", "torch.jit", "torch.fx")
 _LRU_CACHE = type(functools.cache(len))
 _STORE_GLOBAL = dis.opmap["STORE_GLOBAL"]
 _BLANK = vars(torch.nn.Module())
-_HOOKS = frozenset(key for key in _BLANK if "hook" in key and isinstance(_BLANK[key], dict))
-_FLAT = frozenset({"_parameters", "_buffers", "_non_persistent_buffers_set"})
+_HOOKS = tuple(key for key in _BLANK if "hook" in key and isinstance(_BLANK[key], dict))
+_FLAT = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+_STANDARD = frozenset(_BLANK)
 
 
 class PrivateCopy:
@@ -54,6 +56,8 @@ class PrivateCopy:
         self.tensors: dict[int, tuple[Any, Any]] = {}
         #: Cheap signs that the module may act in another way, such as its flags.
         self.settings: list[int] = []
+        #: Whether a change to it or to the module shows in what their `parts` refer to.
+        self.is_reusable = True
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._modules: list[tuple[Any, Any]] = []
         #: Where code is held. It is redirected last, when all that it may refer to has a copy.
@@ -62,11 +66,17 @@ class PrivateCopy:
         for put, key, code in self._code:
             put(key, self._redirected(code))
         self.settings += len(self._copies), len(self._code)
+        self.is_reusable &= not self.tensors
 
     def __del__(self) -> None:
         """Breaks the copy's cycles, which would keep the weights until the next collection."""
         for module, twin in self._modules:
             object.__setattr__(twin, "__dict__", module.__dict__)
+
+    def parts(self) -> tuple[list[Any], list[Any]]:
+        """The module's objects that have been copied, and their copies."""
+        pairs = list(self._copies.values())
+        return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
     def tensor(self, tensor: Any) -> Any:
         """One with a graph has been computed, and is left as it is."""
@@ -93,34 +103,36 @@ class PrivateCopy:
 
     def _module(self, module: Any) -> Any:
         state, kind = module.__dict__.copy(), type(module)
-        has_hooks = bool(state.get("_forward_hooks") or state.get("_forward_pre_hooks"))
+        has_hooks = any(map(state.get, _HOOKS))
         twin = self._noted(module, object.__new__(_class_of_copy(kind, has_hooks)))
         self._modules.append((module, twin))
-        if isinstance(module, _script.RecursiveScriptModule):
-            state = self._scripted(module, state)
-        others = []
-        for key, value in state.items():
-            if type(value) is bool:
-                self.settings.append(value)
-            elif key in _HOOKS:
-                state[key] = hooks = value.copy() if value else collections.OrderedDict()
-                if hooks:
-                    put = self._noted(value, hooks).__setitem__
-                    self._code += [(put, *item) for item in hooks.items()]
-            elif key in _FLAT:
-                state[key] = value.copy() if isinstance(value, dict | set) else value
-            elif value is not None:
-                others.append((key, value))
-        self._fill(state.__setitem__, others)
-        self.stores += state.get("_parameters"), state.get("_buffers")
+        self._noted(module.__dict__, state)
         if type(twin) is not kind:
             object.__setattr__(twin, "_original", _original_of(module))
+        for key in filter(state.__contains__, _HOOKS):
+            state[key] = hooks = self._noted(state[key], state[key].copy())
+            self._code += [(hooks.__setitem__, *item) for item in hooks.items()]
+        if "_c" in state and isinstance(module, _script.RecursiveScriptModule):
+            state = self._scripted(module, state)
+        elif "_modules" in state:  # A traced module leaves these to a scripted one.
+            for key in _FLAT:
+                state[key] = self._noted(state[key], state[key].copy())
+            children = state["_modules"]
+            for key, child in children.items():
+                children[key] = self._copy(child)
+        self.settings.append(state.get("training", False))
+        for key in itertools.filterfalse(_STANDARD.__contains__, state):
+            if (kind := type(value := state[key])) is bool:
+                self.settings.append(value)
+            elif kind not in _ATOMS:
+                self._fill(state.__setitem__, [(key, value)])
+        self.stores += state.get("_parameters"), state.get("_buffers")
         object.__setattr__(twin, "__dict__", state)
         return twin
 
     def _scripted(self, module: Any, state: dict[str, Any]) -> dict[str, Any]:
         """Its attributes are in a C++ object, to which its methods are bound."""
-        inner = copy.copy(module._c)
+        inner, self.is_reusable = copy.copy(module._c), False
         children = {name: self._copy(child) for name, child in module._modules.items()}
         state = {k: v for k, v in state.items() if not isinstance(v, torch.ScriptMethod)}
         state["_c"], state["_modules"] = inner, _script.OrderedModuleDict(inner, children)
@@ -159,7 +171,16 @@ class PrivateCopy:
             for item in (items := list(dict.items(part or {}))):
                 put(*item)
             self._fill(put, items)
+        if kind.__dictoffset__:
+            self._noted(*(object.__getattribute__(x, "__dict__") for x in (value, twin)))
         return twin
+
+    def _values(self, value: Any) -> Any:
+        """For an array or a generator."""
+        if getattr(value, "nbytes", 0) > SMALL:
+            return value
+        self.is_reusable = False
+        return self._noted(value, copy.deepcopy(value))
 
     def _redirected(self, code: Any) -> Any:
         """The same code, on the copies of the objects that it holds."""
@@ -193,7 +214,7 @@ class PrivateCopy:
         if all(map(operator.is_, (*cells, *defaults, scope), before)):
             return function
         twin = types.FunctionType(function.__code__, scope, function.__name__, defaults, cells)
-        twin.__kwdefaults__ = function.__kwdefaults__
+        twin.__kwdefaults__, self.is_reusable = function.__kwdefaults__, False
         vars(twin).update(vars(function))
         return self._noted(function, twin)
 
@@ -214,10 +235,8 @@ def _method_for(kind: type) -> Callable[[PrivateCopy, Any], Any]:
         return PrivateCopy._container
     if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make")):
         return PrivateCopy._tuple
-    if kind is np.ndarray:
-        return lambda self, x: self._noted(x, x.copy("K")) if x.nbytes <= SMALL else x
-    if issubclass(kind, _GENERATORS):
-        return lambda self, generator: self._noted(generator, copy.deepcopy(generator))
+    if kind is np.ndarray or issubclass(kind, _GENERATORS):
+        return PrivateCopy._values
     return PrivateCopy._object if _is_plain_data(kind) else lambda self, value: value
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
-import time
 from collections.abc import Callable, Sequence
 from inspect import Parameter
 from typing import Any
@@ -21,9 +21,6 @@ from jaxcb._torch.modules import ModuleCall
 from jaxcb._torch.recording import recordings
 from jaxcb._torch.watch import Watch
 
-#: For how many seconds after a call has begun its generator states may serve the next call.
-_STATES_SERVE = 1e-4
-
 
 class TorchFunction:
     def __init__(
@@ -40,6 +37,7 @@ class TorchFunction:
         #: Whether its result may be of the user's classes.
         self.keeps_classes = True
         self._habits = Cache()
+        self._spare: collections.deque[Any] = collections.deque(maxlen=1)
         #: Those of trials, which may have left placeholders in a cache.
         self._unsettled: set[Habits] = set()
         #: With this many tensors by position, a function needs none of its habits.
@@ -69,8 +67,7 @@ class TorchFunction:
 
     def for_values(self) -> Callable[..., Any]:
         """The fastest way to call it, for its values alone."""
-        fn, states, now = self.fn, randomness.states, time.perf_counter
-        last: list[Any] = [None, 0.0]
+        fn, positions, tensor = self.fn, randomness.positions, torch.Tensor
 
         def pointwise(*args: Any, rng_key: Any = None, **kwargs: Any) -> Any:
             if "out" in kwargs:
@@ -84,15 +81,12 @@ class TorchFunction:
                 if not kwargs and self._is_plain(arguments, args):
                     self._plain_count = len(args)
                 return result
-            # Reading the states is much of a small call. Stale ones cost only a second run.
-            start = now()
-            before = last[0] if start < last[1] else states()
+            before = positions()
             result = fn(*args)
-            last[:] = after, _ = states(), start + _STATES_SERVE
-            if after != before:
+            if positions() != before:  # Another thread may be what has drawn.
                 arguments = Arguments(self.forms, args, kwargs)
                 self(arguments, arguments.leaves, Watch)
-            return result if type(result) is torch.Tensor else self.as_tensors(result)
+            return result if type(result) is tensor else self.as_tensors(result)
 
         return pointwise if self.is_pointwise else general
 
@@ -122,7 +116,7 @@ class TorchFunction:
             return self.as_tensors(self.fn(*args, **kwargs))
         copies_all = False
         while True:
-            call = None if self.module is None else ModuleCall(self.name, self.module)
+            call = None if self.module is None else ModuleCall(self.name, self.module, self._spare)
             habits, watch = self._habits_for(arguments, leaves, call), None
             if make_watch or habits.need_a_watch():
                 watch = (make_watch or Watch)(self.name, habits, copies_all=copies_all)

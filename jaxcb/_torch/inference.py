@@ -13,17 +13,17 @@ import torch
 
 from jaxcb._base import dtypes
 from jaxcb._base.cache import Cache
-from jaxcb._torch import modules
 from jaxcb._torch.arguments import Arguments
 from jaxcb._torch.function import TorchFunction
 from jaxcb._torch.origins import Refusal
 from jaxcb._torch.tensors import address_of, over
 from jaxcb._torch.trial import Fakes, Outline, Trial
+from jaxcb._torch.weights import check_names, weights_of
 
 
 def with_buffer_types(declared: Any, module: Any) -> Any:
     """For a declared result, beside which the module's buffers are returned."""
-    weights = modules.weights_of(module)
+    weights = weights_of(module)
     buffers = {
         path: jax.ShapeDtypeStruct(weight.own.shape, dtypes.declared(weight.own.dtype))
         for path, weight in weights.items()
@@ -88,9 +88,9 @@ class ResultTypes:
         """The module's own weights stand for `params`, so that its caches get what PyTorch's do."""
         function, own = self._function, {}
         if function.module is not None:
-            weights = modules.weights_of(function.module)
+            weights = weights_of(function.module)
             places = arguments.rebuilt(range(len(arguments.leaves)))[0][0]
-            modules.check_names(function.name, places, weights)
+            check_names(function.name, places, weights)
             own = {index: weights[path].own for path, index in places.items()}
         precision = function.forms.declaration.callee.compute_dtype
 

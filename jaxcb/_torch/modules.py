@@ -3,102 +3,71 @@
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from jaxcb._base.errors import CallbackError
-from jaxcb._torch.copying import SMALL, PrivateCopy
+from jaxcb._torch.copying import SMALL
 from jaxcb._torch.habits import Habits
 from jaxcb._torch.origins import RANDOM, SETUP, Refusal
 from jaxcb._torch.tensors import address_of, is_same, over
+from jaxcb._torch.twins import Twin
 from jaxcb._torch.watch import Watch
+from jaxcb._torch.weights import Weight, check_names, memory_of
 
 _NORMALISATIONS = torch.nn.modules.batchnorm._NormBase
 
 
-class Weight(NamedTuple):
-    """One name of a parameter or buffer."""
-
-    own: Any
-    #: The module that holds it, and its name there.
-    part: Any
-    key: str
-    is_buffer: bool
-    #: All the names of its tensor. There are several if it is tied.
-    names: list[str]
-
-    @property
-    def is_persistent(self) -> bool:
-        """Whether it is a buffer of the `state_dict()`."""
-        return self.is_buffer and self.key not in self.part._non_persistent_buffers_set
-
-
-def memory_of(tensor: Any) -> Hashable:
-    """Equal for two tensors that show the same memory in the same way."""
-    address = address_of(tensor)
-    return (address, tensor.dtype, tensor.shape, tensor.stride()) if address else id(tensor)
-
-
-def weights_of(module: Any) -> dict[str, Weight]:
-    weights: dict[str, Weight] = {}
-    names: dict[Hashable, list[str]] = {}
-    for prefix, part in module.named_modules(remove_duplicate=False):
-        for store, is_buffer in ((part._parameters, False), (part._buffers, True)):
-            for key, own in list(store.items()):
-                if own is not None:
-                    path = f"{prefix}.{key}" if prefix else key
-                    tied = names.setdefault(memory_of(own), [])
-                    tied.append(path)
-                    weights[path] = Weight(own, part, key, is_buffer, tied)
-    return weights
-
-
-def check_names(name: str, params: Any, weights: Mapping[str, Weight]) -> None:
-    if not isinstance(params, Mapping):
-        raise TypeError(
-            f"{name}: got a {type(params).__name__} as the first argument. A module's callback "
-            "takes a dict of its parameters and buffers first; {} means its own."
-        )
-    if unknown := params.keys() - weights.keys():
-        raise ValueError(
-            f"{name}: params has {min(map(str, unknown))!r}, which is no parameter or buffer of "
-            f"the module. Choose from {', '.join(weights):.400}."
-        )
-
-
 class ModuleCall:
-    def __init__(self, name: str, module: Any) -> None:
-        self._name, self.copy = name, PrivateCopy(module)
-        self.weights = weights_of(self.copy.module)
+    def __init__(self, name: str, module: Any, spare: deque[Any]) -> None:
+        """It takes a copy from `spare` if one is there, and leaves one."""
+        try:
+            twin = spare.pop()
+        except IndexError:
+            twin = None
+        self._twin: Twin = twin if twin and twin.is_current() else Twin(module)
+        self._name, self._spare = name, spare
+        self.copy, self.weights = self._twin.copy, self._twin.weights
         #: The persistent buffers as the call found them.
         self._buffers: dict[str, Any] = {}
         #: The tensors whose memory is the user's, with their versions: the copy's and the user's.
         self._shared: list[tuple[Any, int]] = []
         self._frozen: list[tuple[Any, int]] = []
 
+    def __del__(self) -> None:
+        if hasattr(self, "_twin") and self._twin.unload():
+            self._spare.append(self._twin)
+
     def load(self, params: Any, habits: Habits, watch: Watch | None) -> None:
         check_names(self._name, params, self.weights)
-        given = self._given(params, is_trial=watch is not None and watch.is_trial)
-        copy, parameters = self.copy, set()
+        copy, given = self.copy, self._given(params, is_trial=watch is not None and watch.is_trial)
         for path, weight in self.weights.items():
             if watch:
                 watch.origins.add_own_weight(path, weight.own, is_replaced=id(weight.own) in given)
-            if not weight.is_buffer:
-                parameters.add(id(weight.own))
-            elif weight.is_persistent:
+            if weight.is_buffer and weight.is_persistent:
                 self._buffers[path] = given.get(id(weight.own), weight.own)
-        if habits.marks or len(parameters) < len(self.weights):
-            with watch or contextlib.nullcontext():
-                for key, weight in {id(x.own): x for x in self.weights.values()}.items():
-                    if key in given:
-                        given[key] = _as_weight(given[key], weight, marks=habits.marks > 0)
-        for store in filter(None, copy.stores):
-            for key, own in list(store.items()):
-                if own is not None:
-                    store[key] = given[id(own)] if id(own) in given else copy.tensor(own)
-        self._separate(parameters, habits, watch)
+            if (weight.is_buffer or habits.marks) and path == weight.names[0]:
+                self._prepare(weight, given, watch)
+        for store, key, own in self._twin.places:
+            store[key] = given[id(own)] if id(own) in given else copy.tensor(own)
+        if copy.tensors:
+            self._separate(habits, watch)
+
+    def _prepare(self, weight: Weight, given: dict[int, Any], watch: Watch | None) -> None:
+        """A given buffer is copied, and a parameter requires a gradient as its own does."""
+        if (tensor := given.get(id(weight.own))) is None:
+            return
+        with watch or contextlib.nullcontext():
+            if isinstance(weight.part, _NORMALISATIONS) and weight.is_buffer:
+                tensor = tensor.detach()  # PyTorch has no derivative in a running statistic.
+            if weight.is_buffer:
+                tensor = tensor.clone()
+            elif weight.own.requires_grad and not tensor.requires_grad:
+                tensor = tensor.detach().requires_grad_()
+        given |= {id(self.weights[name].own): tensor for name in weight.names}
 
     def _given(self, params: Mapping[str, Any], *, is_trial: bool) -> dict[int, Any]:
         """By the identity of the weight that it replaces. One name of a tied weight is enough."""
@@ -115,9 +84,10 @@ class ModuleCall:
                     )
         return given
 
-    def _separate(self, parameters: set[int], habits: Habits, watch: Watch | None) -> None:
+    def _separate(self, habits: Habits, watch: Watch | None) -> None:
         """Gives memory of its own to each of the module's tensors that the call may change."""
         known: dict[int, tuple[Hashable, Any]] = {}
+        parameters = {id(weight.own) for weight in self.weights.values() if not weight.is_buffer}
         for own, tensor in self.copy.tensors.values():
             if tensor is own or not address_of(own):
                 continue
@@ -159,7 +129,7 @@ class ModuleCall:
 
     def refuse_random_setup(self, watch: Watch, run: Callable[[Any], list[Any]]) -> None:
         """A draw that the module keeps is a setup if a second call uses it, and draws no other."""
-        origins, again = watch.origins, ModuleCall(self._name, self.copy.module)
+        origins, again = watch.origins, ModuleCall(self._name, self.copy.module, deque())
         held = [own for own, _ in again.copy.tensors.values()]
         held += [x.own for path, x in again.weights.items() if path not in self._buffers]
         drawn = [x for x in held if origins.of(x) & (RANDOM | origins.inputs) == RANDOM]
@@ -195,13 +165,3 @@ class ModuleCall:
                     "Otherwise call the module's eval(), or register the buffer with "
                     "persistent=False."
                 )
-
-
-def _as_weight(tensor: Any, weight: Weight, *, marks: bool) -> Any:
-    """`marks` makes a parameter require a gradient, as it does in plain PyTorch."""
-    if weight.is_buffer:
-        # PyTorch has no derivative in a running statistic.
-        return (tensor.detach() if isinstance(weight.part, _NORMALISATIONS) else tensor).clone()
-    if marks and weight.own.requires_grad and not tensor.requires_grad:
-        return tensor.detach().requires_grad_()
-    return tensor

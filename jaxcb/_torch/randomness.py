@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import hashlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +15,6 @@ from jaxcb._base.errors import CallbackError
 from jaxcb._torch import process
 
 _CPU = torch.default_generator
-_CPU_STATE = ctypes.c_char * _CPU.get_state().numel()
 
 
 def generators() -> list[Any]:
@@ -23,18 +23,30 @@ def generators() -> list[Any]:
     return [_CPU]
 
 
-def _cpu_state() -> bytes:
-    """As bytes, which compare many times faster than tensors."""
-    state = _CPU.get_state()
-    found: bytes = _CPU_STATE.from_address(state.data_ptr()).raw
-    return found
+def states() -> list[bytes]:
+    return [generator.get_state().numpy().tobytes() for generator in generators()]
 
 
-def _all_states() -> tuple[bytes, ...]:
-    return _cpu_state(), *(x.get_state().numpy().tobytes() for x in generators()[1:])
+def _head_of_cpu_state() -> Callable[[], object]:
+    """Reads the engine's counters and first words in place. `get_state` costs a small operation.
+
+    They follow the seed, by which they are found. Every draw from the engine changes them.
+    """
+    seed, probe = 0x0123456789ABCDEF, torch.Generator()
+    probe.manual_seed(seed)
+    offset = ctypes.string_at(probe._cdata, 256).index(seed.to_bytes(8, sys.byteorder))
+    return memoryview((ctypes.c_char * 64).from_address(_CPU._cdata + offset)).tobytes
 
 
-states: Callable[[], object] = _all_states if torch.version.cuda else _cpu_state
+_cpu_position = _head_of_cpu_state()
+
+
+def _all_positions() -> object:
+    return _cpu_position(), [x.get_state().numpy().tobytes() for x in generators()[1:]]
+
+
+#: A quicker sign than `states` of whether anything has drawn.
+positions = _all_positions if torch.version.cuda else _cpu_position
 
 
 @contextlib.contextmanager

@@ -21,10 +21,11 @@ _GRAD = torch.autograd.grad
 _READ_GRAD, _SET_FLAG = torch.Tensor.grad.__get__, torch.Tensor.requires_grad.__set__
 _BACKWARD, _BACKWARD_METHOD = torch.autograd.backward, torch.Tensor.backward
 _HOOK = torch.Tensor.register_hook
-_NOTED = frozenset({_GRAD, _BACKWARD, _BACKWARD_METHOD, _HOOK})
 _EXPORTS = frozenset(
-    {"item", "tolist", "numpy", "data_ptr", "__array__", "__float__", "__dlpack__"}
+    getattr(torch.Tensor, name)
+    for name in ("item", "tolist", "numpy", "data_ptr", "__array__", "__float__", "__dlpack__")
 )
+_NOTED = _EXPORTS | {_GRAD, _BACKWARD, _BACKWARD_METHOD, _HOOK, _READ_GRAD, _SET_FLAG}
 
 
 class Recording:
@@ -116,22 +117,17 @@ class InnerAutograd(TorchFunctionMode):  # type: ignore[misc]
         self.has_exported = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():  # It can follow only the plainest comparisons.
-            is_noted = (
-                func is _GRAD or func is _BACKWARD or func is _BACKWARD_METHOD or func is _HOOK
-            )
-        elif (name := getattr(func, "__name__", "")) in _EXPORTS:
-            is_noted, self.has_exported = False, self.has_exported or is_inexact(args[0])
-        elif name == "__set__" and func == _SET_FLAG and args[1] and args[0].requires_grad:
-            return None  # PyTorch allows it only for a leaf, and this may be a copy of one.
-        else:
-            is_noted = func in _NOTED or (self._roots and func == _READ_GRAD)
-        return (
-            self._watched(func, args, kwargs or {}) if is_noted else func(*args, **(kwargs or {}))
-        )
+        if func in _NOTED:
+            return self._watched(func, args, kwargs or {})
+        return func(*args, **kwargs) if kwargs else func(*args)
 
     @torch._disable_dynamo  # type: ignore[untyped-decorator]
     def _watched(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in _EXPORTS or (func == _READ_GRAD and not self._roots):
+            self.has_exported |= func in _EXPORTS and is_inexact(args[0])
+            return func(*args, **kwargs)
+        if func == _SET_FLAG:  # PyTorch allows it only for a leaf, and this may be a copy of one.
+            return None if args[1] and args[0].requires_grad else func(*args)
         if func is _HOOK:
             self._recording.has_hooks = True
             return func(*args, **kwargs)

@@ -271,15 +271,30 @@ def test_other_code_uses_the_module_during_a_call(mode):
     def meanwhile():
         actions.clear()
         module.notes["rate"] = 0.1
-        seen.extend([parameters_of(module), net({}, X)])
+        seen.extend([module.linear.weight.tolist(), module(torch.tensor(X)).tolist()])
 
     module, twin = Interrupted(), twin_of(Base(), 0.5)
     net = torch_callback(module, Type((3,), "f4"))
-    expected, own = run(mode(net), parameters_of(twin), X), run(net, {}, X)
+    expected = run(mode(net), parameters_of(twin), X)
     actions.append(meanwhile)
     assert_close(run(mode(net), parameters_of(twin), X), expected)
-    assert_close(seen, [parameters_of(Base()), own])
+    assert seen == [Base().linear.weight.tolist(), Base().linear(torch.tensor(X)).tolist()]
     assert module.notes == {"rate": 0.1}
+
+
+@pytest.mark.parametrize("mode", [lambda f: f, jax.jacrev], ids=["value", "gradient"])
+def test_forward_passes_overlap(mode):
+    both = threading.Barrier(2, timeout=30)
+
+    class Meeting(Base):
+        def forward(self, x):
+            both.wait()
+            return self.linear(x)
+
+    net = torch_callback(Meeting(), Type((3,), "f4"), vmap_method="parallel")
+    params = jax.tree.map(lambda p: np.stack([p, 2 * p]), parameters_of(Base()))
+    found = jax.vmap(mode(lambda params: net(params, X)))(params)
+    assert_close(found, jax.vmap(mode(lambda p: p["linear.weight"] @ X + p["linear.bias"]))(params))
 
 
 def test_a_frozen_weight_is_not_copied_and_must_stay_until_the_backward_pass():
@@ -461,3 +476,30 @@ def test_an_operator_of_a_higher_order(types):
         lambda x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)), types
     )
     assert_close([f(X), f(-X)], [np.sin(X), np.cos(X)])
+
+
+EDITS = {
+    "a number": lambda module: setattr(module, "calls", 2),
+    "an item": lambda module: module.notes.update(scale=2),
+    "a helper": lambda module: setattr(module.helper, "scale", 2),
+    "a deque": lambda module: module.helper.history.append(1),
+    "a weight": lambda module: setattr(module.linear, "bias", nn.Parameter(torch.ones(3))),
+    "a child": lambda module: setattr(module, "linear", nn.Tanh()),
+    "a hook": lambda module: module.linear.register_forward_hook(lambda layer, args, y: 2 * y),
+    "its class": lambda module: setattr(module.linear, "__class__", nn.Identity),
+}
+
+
+@pytest.mark.parametrize("kind", EDITS)
+def test_an_edit_between_calls_is_seen(kind):
+    class Configured(Base):
+        def forward(self, x):
+            scale = self.notes.get("scale", 1) * getattr(self.helper, "scale", 1)
+            return self.linear(x) * scale + self.calls + len(self.helper.history)
+
+    module = Configured()
+    net = jax.jit(torch_callback(module))
+    before = [run(net, {}, X) for _ in range(2)]
+    EDITS[kind](module)
+    assert_close(net({}, X), to_jax(module(torch.tensor(X))))
+    assert not np.allclose(net({}, X), before)

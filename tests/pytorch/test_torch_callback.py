@@ -351,3 +351,15 @@ def test_refusals():
         run(torch_callback(torch.neg), jnp.ones(2), out=jnp.ones(2))
     with pytest.raises(ValueError, match="lazy parameters"):
         torch_callback(nn.LazyLinear(2))
+
+
+@pytest.mark.parametrize("count", [1, 624])
+def test_a_function_that_begins_to_draw_after_its_first_calls(count, device):
+    counts = [0]
+    f = jax.jit(torch_callback(lambda x: x + torch.rand(counts[0], device=x.device).sum()))
+    for _ in range(3):
+        torch.rand(1, device=device)
+        assert f(1.0) == 1
+    counts[0] = count
+    with raises_in_call(CallbackError, "draws random numbers"):
+        run(f, 1.0)

@@ -303,8 +303,9 @@ def test_threads_work_on_xlas_memory_and_overlap(threads):
     )
     x = jnp.ones((2, 8))
     start = x.unsafe_buffer_pointer()
-    run(jax.vmap(f), x)  # The first call gets copies.
-    assert jax.jit(jax.vmap(f))(x).tolist() == [start % 2**30, (start + 32) % 2**30]
+    program = jax.jit(jax.vmap(f))
+    run(program, x)  # The first call gets copies.
+    assert program(x).tolist() == [start % 2**30, (start + 32) % 2**30]
 
 
 def test_one_thread_pins_the_function_and_its_rules():
