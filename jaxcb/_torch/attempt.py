@@ -75,8 +75,9 @@ class Attempt:
             for index in tensors
             if index in habits.written or (copies_params if index in self._params else is_unsure)
         }
-        for index, tensor in tensors.items() if watch else ():
-            watch.add_argument(index, tensor, is_weight=index in self._params)
+        if watch:
+            for index, tensor in tensors.items():
+                watch.add_argument(index, tensor, is_weight=index in self._params)
         with watch or _NO_SCOPE:
             for index in copied:
                 tensors[index] = tensors[index].clone()
@@ -84,8 +85,9 @@ class Attempt:
                 is_variable = index not in self._params and index not in arguments.constant
                 if is_variable and is_inexact(tensor) and not tensor.requires_grad:
                     tensors[index] = tensor.detach().requires_grad_()
-        for index, tensor in tensors.items() if watch else ():
-            watch.guard(tensor, index, is_shared=index not in copied)
+        if watch:
+            for index, tensor in tensors.items():
+                watch.guard(tensor, index, is_shared=index not in copied)
         return [tensors.get(index, leaf) for index, leaf in enumerate(self._leaves)]
 
     def _checked(self, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -86,7 +86,8 @@ class PrivateCopy:
 
     def _copy(self, value: Any) -> Any:
         known = self._copies.get(id(value))
-        return known[1] if known else _method_for(type(value))(self, value)
+        kind: Any = type(value)
+        return known[1] if known else _method_for(kind)(self, value)
 
     def _noted(self, value: Any, twin: Any) -> Any:
         self._copies[id(value)] = value, twin
@@ -102,7 +103,8 @@ class PrivateCopy:
                 put(key, self._copy(value))
 
     def _module(self, module: Any) -> Any:
-        state, kind = module.__dict__.copy(), type(module)
+        state = module.__dict__.copy()
+        kind: Any = type(module)
         has_hooks = any(map(state.get, _HOOKS))
         twin = self._noted(module, object.__new__(_class_of_copy(kind, has_hooks)))
         self._modules.append((module, twin))
@@ -190,7 +192,8 @@ class PrivateCopy:
             return types.MethodType(*map(self._redirected, (code.__func__, code.__self__)))
         if isinstance(code, functools.partial):
             keywords = {key: self._redirected(value) for key, value in code.keywords.items()}
-            twin = type(code)(*map(self._redirected, (code.func, *code.args)), **keywords)
+            function, *args = map(self._redirected, (code.func, *code.args))
+            twin = type(code)(function, *args, **keywords)
             vars(twin).update(vars(code))
             return twin
         if isinstance(code, weakref.ref) and id(code()) in self._copies:
@@ -249,7 +252,7 @@ def _is_plain_data(kind: type) -> bool:
         return False
     if any(getattr(kind, name, None) is not getattr(object, name, None) for name in _OWN_WAYS):
         return False
-    makers = {base.__new__ for base in kind.__mro__}
+    makers: set[Any] = {base.__new__ for base in kind.__mro__}
     return all(maker is object.__new__ or inspect.isfunction(maker) for maker in makers)
 
 

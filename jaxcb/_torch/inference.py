@@ -15,6 +15,7 @@ from jaxcb._base import dtypes
 from jaxcb._base.cache import Cache
 from jaxcb._torch.arguments import Arguments
 from jaxcb._torch.function import TorchFunction
+from jaxcb._torch.habits import Habits
 from jaxcb._torch.origins import Refusal
 from jaxcb._torch.tensors import address_of, over
 from jaxcb._torch.trial import Fakes, Outline, Trial
@@ -73,8 +74,8 @@ class ResultTypes:
     def _try(self, arguments: Arguments, device: str, fakes: Fakes | None) -> Any:
         trials = []
 
-        def make_watch(*args: Any, **kwargs: Any) -> Trial:
-            trials.append(Trial(*args, fakes, **kwargs))
+        def make_watch(name: str, habits: Habits, *, copies_all: bool) -> Trial:
+            trials.append(Trial(name, habits, fakes, copies_all=copies_all))
             return trials[-1]
 
         with torch.inference_mode(False), torch.enable_grad():

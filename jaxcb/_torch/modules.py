@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -86,7 +86,7 @@ class ModuleCall:
 
     def _separate(self, habits: Habits, watch: Watch | None) -> None:
         """Gives memory of its own to each of the module's tensors that the call may change."""
-        known: dict[int, tuple[Hashable, Any]] = {}
+        known: dict[int, tuple[tuple[str, int], Any]] = {}
         parameters = {id(weight.own) for weight in self.weights.values() if not weight.is_buffer}
         for own, tensor in self.copy.tensors.values():
             if tensor is own or not address_of(own):

@@ -67,3 +67,26 @@ def test_options_a_state_dict_and_forward_mode():
 
     x = to_jax(model.transformer.wte(ids))
     assert_close(jax.jvp(loss, [x], [x**2])[1], (jax.grad(loss)(x) * x**2).sum(), 1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("name", MODELS)
+def test_checkpointed_blocks_with_dropout_in_a_watched_first_call_and_after(name):
+    model, key = model_of(name).train(), jax.random.key(0)
+    checkpointed = twin_of(model)
+    checkpointed.gradient_checkpointing_enable({"use_reentrant": False})
+
+    class Loss(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, ids):
+            return self.inner(ids, labels=ids, use_cache=False).loss
+
+    def gradients(module):
+        net = torch_callback(module, jax.ShapeDtypeStruct((), "f4"))
+        gradient = jax.jit(jax.grad(lambda params: net(params, IDS, rng_key=key)))
+        return [ravel_pytree(gradient(parameters_of(module)))[0] for _ in range(2)]
+
+    assert_close(gradients(Loss(checkpointed)), gradients(Loss(model))[::-1], 1e-4)
