@@ -101,7 +101,7 @@ def route_to(
         library,
         unused=_unused_operands(call, given),
         safe=frozenset(ports) if is_ufunc else copied | _watched_by_torch(call),
-        writes_results=call.returns_result or is_ufunc,
+        writes_results=call.returns_result or is_ufunc or callee.records_gradients,
         checks_stores=type(library) is Library and not call.returns_result,
         may_nest=callee.calls_jax,
     )

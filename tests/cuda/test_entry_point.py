@@ -37,11 +37,16 @@ def test_cupy_arrays_over_xlas_buffers_with_no_synchronisation(mode, stand_in, d
         seen.extend([x.data.ptr, out.data.ptr])
         copy(x, out)
 
-    x, before = random((2, 3)), driver.count_synchronizations()
-    y = run(mode(f), x)
+    x, program = random((2, 3)), mode(f)
+    counts = driver.count_synchronizations(), driver.count_allocations()
+    run(program, x)  # The audit of a first call waits, and frees its copies.
+    assert driver.count_synchronizations() > counts[0]
+    assert driver.count_allocations() == counts[1]
+    before = driver.count_synchronizations()
+    y = run(program, x)
     assert_close(y, x)
-    assert seen == [x.unsafe_buffer_pointer(), y.unsafe_buffer_pointer()]
-    assert stand_in.operations == [(0, STREAM)]
+    assert seen[2:] == [x.unsafe_buffer_pointer(), y.unsafe_buffer_pointer()]
+    assert stand_in.operations == [(0, STREAM)] * 2
     assert (stand_in.synchronizations, driver.count_synchronizations()) == (0, before)
 
 
@@ -142,7 +147,7 @@ def test_debug_synchronises_and_finds_mistakes(driver):
 
 
 def test_raw_buffers_and_the_stream_argument():
-    @buffer_callback(arrays="dlpack")
+    @buffer_callback(arrays="dlpack", zero_out=True)
     def f(x, out):
         import cupy
 
@@ -213,8 +218,10 @@ def test_lowering_fails_with_the_remedy(monkeypatch):
 
 
 def test_each_call_waits_for_the_default_stream_without_the_host(driver):
+    program = jax.jit(lambda x: buffer_callback(copy)(buffer_callback(copy)(x)))
+    run(program, random(3))
     before = driver.count_waits_for_default_stream(), driver.count_synchronizations()
-    run(jax.jit(lambda x: buffer_callback(copy)(buffer_callback(copy)(x))), random(3))
+    run(program, random(3))
     assert driver.count_waits_for_default_stream() == before[0] + 2
     assert driver.count_synchronizations() == before[1]
 

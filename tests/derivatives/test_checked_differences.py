@@ -168,7 +168,7 @@ def test_code_that_is_not_analytic(jacobian):
 
 @ON_STAIRS
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("entry", [(0, 1), (5, 5), (11, 10)])
+@pytest.mark.parametrize("entry", [(0, 1), (1, 0), (5, 5), (11, 10)])
 def test_a_pattern_that_lacks_an_entry(method, entry):
     pattern = BAND.copy()
     pattern[entry] = False

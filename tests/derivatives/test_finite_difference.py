@@ -104,6 +104,7 @@ def test_values_of_every_size_in_both_modes(name, dtype, rtol, least):
     function, derivative = SLOPES[name]
     x = np.logspace(least, 1, 97).astype(dtype)
     f, expected = differenced(function), derivative(x.astype("f8"))
+    rtol *= 2 if name == "exp - 1" else 1  # The function itself cancels its digits.
     for jacobian in (jax.jacfwd, jax.jacrev):
         np.testing.assert_allclose(jax.jit(jax.vmap(jacobian(f)))(x), expected, rtol)
 

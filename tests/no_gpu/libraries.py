@@ -87,6 +87,7 @@ class Fft(_Library):
     def __init__(self, runtime):
         super().__init__(runtime)
         self.Plan1d = functools.partial(_Plan, self._note_work)
+        self.Plan1d._create = self.Plan1d  # From CuPy 14.3 on.
 
     def get_current_plan(self):
         return None

@@ -179,12 +179,14 @@ class Check:
         # A line's step is that of its largest slope.
         step, order = np.zeros_like(self._step), np.argsort(np.nan_to_num(np.abs(estimate.slope)))
         step[own[0][order], own[1][order]] = estimate.step[order]
-        self._joint[own] = (self._lines.reach.farther(step) * _fractions(step.shape[1])[0])[own]
+        reach, (fractions, signs) = self._lines.reach, _fractions(step.shape[1])
+        is_free = np.minimum(reach.above, reach.below) >= step
+        self._joint[own] = (np.where(is_free, signs * step, reach.farther(step)) * fractions)[own]
         np.add.at(self._predicted, rows, self._joint[own] * estimate.slope)
         error = estimate.error + estimate.bend * estimate.is_kink
         np.add.at(self._predicted_error, rows, np.abs(self._joint[own]) * error)
-        # Steps that were too short to change anything have tested nothing.
-        self._noise[rows[0][found.is_stairs], rows[1][found.is_stairs]] = np.inf
+        # Steps that noise has spoilt have not tested the pattern either.
+        self._noise[rows[0]] = np.inf
 
     def contradiction(self, has_failed: Array) -> Contradiction | None:
         """Whether real steps in all the lines give a steady slope, and another than predicted."""
@@ -206,7 +208,8 @@ class Check:
         found = search_from(start)
         rows, real = found.place[::2], found.estimate
         predicted = self._predicted[rows]
-        margin = 10 * ((negligible + self._predicted_error)[rows] + real.error) + 2 * real.bend
+        margin = 10 * ((negligible + self._predicted_error)[rows] + real.error)
+        margin += 2 * real.bend * real.is_kink
         # The function may round inside, as if it added 1.
         margin += (real.slope == 0) * 1e3 * self._scheme.epsilon / line.reach.longest[rows[0], 0]
         differs = (real.misfit < FAIR) & (np.abs(real.slope - predicted) > margin)
