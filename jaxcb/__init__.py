@@ -15,6 +15,7 @@ from jaxcb._autodiff import differentiation as _differentiation  # noqa: F401
 from jaxcb._base.errors import CallbackError, original_errors
 from jaxcb._lowering import lowering as _lowering_rule  # noqa: F401
 from jaxcb._primitive import batching as _batching  # noqa: F401
+from jaxcb._routes.executors.process_pool import ProcessPool
 from jaxcb._runtime.context import context, debug
 from jaxcb.callback import BufferCallback, buffer_callback
 from jaxcb.checking import check
@@ -29,6 +30,7 @@ __all__ = [
     "Buffer",
     "BufferCallback",
     "CallbackError",
+    "ProcessPool",
     "buffer_callback",
     "check",
     "context",

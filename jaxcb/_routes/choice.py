@@ -7,7 +7,7 @@ import numpy as np
 from jaxcb._model.native_function import NativeFunction
 from jaxcb._model.operation import Call
 from jaxcb._routes.c_function import c_route
-from jaxcb._routes.executor import executor_route
+from jaxcb._routes.executors.route import executor_route
 from jaxcb._routes.numba_kernel import numba_route
 from jaxcb._routes.python import python_route
 from jaxcb._routes.route import Route, Setting

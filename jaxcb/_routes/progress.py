@@ -20,6 +20,7 @@ class Progress:
         self._guard = threading.Lock()
         self._bars: dict[int, Any] = {}
         self._threads: collections.Counter[int] = collections.Counter()
+        self._failures: collections.Counter[int] = collections.Counter()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -32,21 +33,24 @@ class Progress:
             with self._guard:
                 self._threads[frame] -= 1
                 if not self._threads[frame]:
-                    del self._threads[frame]
+                    del self._threads[frame], self._failures[frame]
                     if frame in self._bars:
                         self._bars.pop(frame).close()
 
-    def counting(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def counting(self, function: Callable[..., Any], failed: object) -> Callable[..., Any]:
+        """The function returns `failed` for a call that has given NaN."""
+
         def counted(*args: Any, **kwargs: Any) -> Any:
             self.advance(0)
             value = function(*args, **kwargs)
             index, batch_shape = _core.current_position()
-            self.advance(math.prod(batch_shape[len(index) :]))
+            size = math.prod(batch_shape[len(index) :])
+            self.advance(size, size * (value is failed))
             return value
 
         return counted
 
-    def advance(self, elements: int) -> None:
+    def advance(self, elements: int, failures: int = 0) -> None:
         """The bar appears on first use, so that a thread which comes too late shows none."""
         from tqdm.auto import tqdm
 
@@ -55,4 +59,7 @@ class Progress:
             with self._guard:
                 if frame not in self._bars:
                     self._bars[frame] = tqdm(desc=self._name, total=math.prod(batch_shape))
+                if failures:
+                    self._failures[frame] += failures
+                    self._bars[frame].set_postfix(failed=self._failures[frame], refresh=False)
                 self._bars[frame].update(elements)

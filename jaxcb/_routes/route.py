@@ -36,6 +36,8 @@ class Client:
 
     #: Set while the batch is of points that a driver has chosen.
     request: Request | None = None
+    #: Is called before each call of a Python function.
+    before_call: Callable[[], None] | None = None
 
     def position(self) -> Position:
         index, batch_shape = _core.current_position()

@@ -58,7 +58,7 @@ def wrap(
 ) -> Wrapped:
     call, role = setting.seen, setting.call.residual
     if not needs_wrappers(call):
-        return Wrapped(function)
+        return Wrapped(function, setting.client.before_call)
     wrapped, before_call, calls_again = _tolerant(setting, function), None, None
     if role is not None:
         exchange = setting.client.exchange(on_gpu=setting.platform != "cpu")
@@ -72,7 +72,9 @@ def wrap(
             )
             recompute = _recomputation(setting, role, library)
             wrapped = _taking(call, wrapped, withdraw, exchange, recompute)
-    wrapped = progress.counting(wrapped) if progress else wrapped
+    wrapped = progress.counting(wrapped, SETTLED) if progress else wrapped
+    first, second = setting.client.before_call, before_call
+    before_call = (lambda: (first(), second())[1]) if first and second else first or second
     return Wrapped(PythonFunction(wrapped), before_call, calls_again)
 
 

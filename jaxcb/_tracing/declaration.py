@@ -24,7 +24,7 @@ from jaxcb._model.functions import PythonFunction
 from jaxcb._model.nodes import Static
 from jaxcb._model.operation import Callee, Function, NanOn
 from jaxcb._model.parameters import Label, Parameters, Selection, is_ufunc
-from jaxcb._routes.recovery import ExecutorSource, is_executor
+from jaxcb._routes.executors.pools import ExecutorSource, is_executor
 
 Order = Literal["C", "F"]
 VmapMethod = Literal[

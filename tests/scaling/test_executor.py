@@ -341,7 +341,7 @@ def test_an_ordered_effect_keeps_its_order(threads):
 
 
 def test_bytes_in_flight_are_bounded(threads, monkeypatch):
-    monkeypatch.setattr("jaxcb._routes.executor._BYTES_IN_FLIGHT", 2**20)
+    monkeypatch.setattr("jaxcb._routes.executors.batch._BYTES_IN_FLIGHT", 2**20)
     watched = Watched(threads)
     f = buffer_callback(lambda x: (time.sleep(0.005), x)[1], executor=watched)
     run(jax.vmap(f), jnp.ones((os.cpu_count() + 40, 2**16)))

@@ -186,7 +186,8 @@ class Check:
         error = estimate.error + estimate.bend * estimate.is_kink
         np.add.at(self._predicted_error, rows, np.abs(self._joint[own]) * error)
         # Steps that noise has spoilt have not tested the pattern either.
-        self._noise[rows[0]] = np.inf
+        is_noisy = (self._noise > self._negligible()).any(1)[rows[0]] | found.is_stairs
+        self._noise[rows[0][is_noisy]] = np.inf
 
     def contradiction(self, has_failed: Array) -> Contradiction | None:
         """Whether real steps in all the lines give a steady slope, and another than predicted."""

@@ -26,6 +26,7 @@ from jaxcb._base import errors
 from jaxcb._model.operation import Call, Request
 from jaxcb._residuals.exchange import Exchange
 from jaxcb._residuals.remote import Parcel, WorkerExchange
+from jaxcb._routes.executors.heartbeat import Heartbeat
 from jaxcb._routes.python import python_route
 from jaxcb._routes.route import Client, Setting, make_plan, member_at
 from jaxcb._runtime.context import Position
@@ -97,6 +98,8 @@ class Outcome:
     failure: errors.Failure | None = None
     #: The first traceback that `nan_on` has caught.
     tolerated: str | None = None
+    #: How many calls it has caught.
+    failures: int = 0
     #: The results, if the task worked on copies.
     results: Sequence[Bytes] = ()
     #: Set if nothing ran, since the worker of this name has not been sent the job.
@@ -117,9 +120,11 @@ class _Running(threading.local):
 
 
 class _TaskClient(Client):
-    def __init__(self, call: Call, running: _Running) -> None:
+    def __init__(self, call: Call, running: _Running, beat: Heartbeat | None) -> None:
         super().__init__(call)
         self._running = running
+        if beat is not None:
+            self.before_call = lambda: beat.begin(running.element())
 
     def position(self) -> Position:
         return self._running.job.position(self._running.element())
@@ -135,6 +140,7 @@ class _TaskClient(Client):
 
     def warn_of_nan(self, details: str) -> None:
         self._running.outcome.tolerated = self._running.outcome.tolerated or details
+        self._running.outcome.failures += 1
 
 
 class Runner:
@@ -147,11 +153,12 @@ class Runner:
         shared: frozenset[int],
         *,
         fills_pool: bool = False,
+        beat: Heartbeat | None = None,
     ) -> None:
         """The arguments are as in a `Setting`."""
         self._running = _Running()
         batch_rank = 1 + max(map(len, batches), default=0)
-        client = _TaskClient(call, self._running)
+        client = _TaskClient(call, self._running, beat)
         setting = Setting(
             call, client, "cpu", batch_rank, 1, batches, fills_pool=fills_pool, shared=shared
         )
@@ -288,7 +295,8 @@ def run_copy(
             job, shared = carried
             ports = zip(job.extents, job.call.operands, strict=False)
             batches = [part.shape[: len(part.shape) - len(port.shape)] for part, port in ports]
-            _kept[site] = name, job, Runner(job.call, batches, frozenset(shared)), _aligned(shared)
+            runner = Runner(job.call, batches, frozenset(shared), beat=Heartbeat.own)
+            _kept[site] = name, job, runner, _aligned(shared)
             if len(_kept) > _MOST_KEPT_JOBS:
                 _kept.popitem(last=False)
         _, job, runner, shared = _kept[site]

@@ -1,7 +1,4 @@
-"""The route through an executor: divides a batch into tasks, and gathers what they give.
-
-The handler passes the whole batch. Each worker's own plan loops and checks.
-"""
+"""Divides a batch into tasks for an executor, and gathers what they give."""
 
 from __future__ import annotations
 
@@ -13,7 +10,6 @@ import os
 import queue
 import time
 import traceback
-import uuid
 from collections.abc import Hashable
 from concurrent.futures import BrokenExecutor, Future
 from typing import Any
@@ -23,76 +19,28 @@ import numpy as np
 from jaxcb import _core
 from jaxcb._base import errors
 from jaxcb._base.interrupts import deferred_interrupt
-from jaxcb._model.functions import PythonFunction
 from jaxcb._residuals.remote import BatchExchange
-from jaxcb._routes import python, wrappers
+from jaxcb._routes import wrappers
+from jaxcb._routes.executors.heartbeat import LateWorker, LostWorker
+from jaxcb._routes.executors.pools import ExecutorSource, Pool
+from jaxcb._routes.executors.recovery import Recovery
+from jaxcb._routes.executors.tasks import Buffers, ElementPorts, Outcome, Task
 from jaxcb._routes.progress import Progress
-from jaxcb._routes.recovery import ExecutorSource, Pool, Recovery
-from jaxcb._routes.route import Route, Setting
-from jaxcb._routes.tasks import Buffers, ElementPorts, Extent, Job, Outcome, Runner, Task
-from jaxcb.host.library import Library
+from jaxcb._routes.route import Setting
 
 #: Long beside the cost of sending a task, and short enough for a bar and for Ctrl-C.
 _TASK_SECONDS = 0.05
 _TASK_BYTES = 4 * 2**20
 _BYTES_IN_FLIGHT = 256 * 2**20
-# An executor does not say how many workers it has. So the number of tasks in flight grows with the
-# time that the batch has taken: a cluster fills up, and quick elements are soon sent in chunks.
+# Not every executor says how many workers it has. So the number of tasks in flight grows with the
+# square of the time that the batch has taken: a cluster fills up, and quick elements are soon sent in chunks.
 _CORES = os.cpu_count() or 1
-_FIRST_TASKS, _MORE_TASKS_PER_SECOND, _MOST_TASKS = max(32, 2 * _CORES), 32, 4096
+_FIRST_TASKS, _TASKS_AFTER_A_SECOND, _MOST_TASKS = max(16, 2 * _CORES), 6, 4096
 #: Later tasks leave the job out, and a worker that lacks it says so.
 _FIRST_CARRIERS = 2
 
 
-def executor_route(setting: Setting, source: ExecutorSource) -> Route:
-    call, callee = setting.call, setting.call.callee
-    is_numpy = setting.platform == "cpu" and callee.arrays in ("auto", "numpy")
-    if not (is_numpy and isinstance(callee.function, PythonFunction)):
-        raise TypeError(
-            f"{call}: it inherits an executor, which runs only Python functions of NumPy arrays. "
-            "Declare this one with executor=None."
-        )
-    progress = Progress(str(call)) if callee.progress else None
-    delegated, name, rank = call.for_worker(), uuid.uuid4(), call.loop_rank(setting.batch_rank)
-    batches = [batch[rank:] for batch in setting.batches]
-    runner = Runner(delegated, batches, setting.shared, fills_pool=setting.fills_pool)
-    ports = (*setting.seen.operands, *setting.seen.results)
-
-    def run_batch() -> object:
-        device_id, batch_shape = _core.current_run()[1], _core.current_position()[1]
-        shapes = map(_core.port_shape, range(len(ports)))
-        job = Job(
-            call=delegated,
-            extents=tuple(
-                Extent(
-                    shape[:rank] or (1,),
-                    shape[rank:],
-                    math.prod(shape[rank:]) * port.dtype.itemsize,
-                )
-                for shape, port in zip(shapes, ports, strict=True)
-            ),
-            loop_rank=rank,
-            batch_shape=batch_shape,
-            device_id=device_id,
-            is_debugging=_core.is_debugging(),
-            errstate=_errstate(),
-            request=setting.client.request,
-        )
-        addresses = list(map(_core.port_address, range(len(ports))))
-        _Batch(setting, source, Buffers(job, runner, addresses, (name, device_id)), progress).run()
-        return wrappers.SETTLED
-
-    return python.route_to(
-        setting, wrappers.Wrapped(PythonFunction(run_batch)), None, Library(), progress
-    )
-
-
-def _errstate() -> dict[str, Any]:
-    state: dict[str, Any] = dict(np.geterr())
-    return state | {"call": np.geterrcall()} if {"call", "log"} & {*state.values()} else state
-
-
-class _Batch:
+class Batch:
     """The tasks of one batch, from their submission to the copying back of their results."""
 
     def __init__(
@@ -115,7 +63,7 @@ class _Batch:
             sum(e.nbytes for port, e in enumerate(job.extents) if job.is_divided(port)), 1
         )
         self._bytes_in_flight = 0
-        self._chunk = 1
+        self._chunk, self._finished = 1, 0
         self._began = time.perf_counter()
         #: The workers that the job is still to be sent for, and the tasks that are taking it.
         self._uninformed: list[Hashable] = list(range(_FIRST_CARRIERS))
@@ -177,12 +125,15 @@ class _Batch:
 
     def _next_elements(self) -> range | None:
         count, seconds = len(self._in_flight), time.perf_counter() - self._began
-        most = min(_FIRST_TASKS + _MORE_TASKS_PER_SECOND * seconds, _MOST_TASKS)
+        first = 2 * self._pool.workers if self._pool and self._pool.workers else _FIRST_TASKS
+        most = min(first + _TASKS_AFTER_A_SECOND * seconds**2, _MOST_TASKS)
         is_large = self._bytes_in_flight >= _BYTES_IN_FLIGHT and count > _CORES
         if count >= (1 if self._call.callee.ordered else most) or is_large:
             return None
         if self._returned:
             return self._returned[0]
+        if self._call.callee.has_side_effect and self._pool and self._pool.names_losses:
+            return self._unsent[:1] or None  # What a lost task has done cannot be done again.
         # The last tasks are smaller, so that the workers finish together.
         size = min(self._chunk, _TASK_BYTES // self._element_bytes, len(self._unsent) // _CORES)
         return self._unsent[: size or 1] or None
@@ -202,8 +153,11 @@ class _Batch:
         try:
             outcome: Outcome = future.result()
         except Exception as error:
-            is_total = isinstance(error, BrokenExecutor)
-            self._lose(pool, error, self._without_result() if is_total else [future])
+            if pool.names_losses and isinstance(error, LostWorker | LateWorker):
+                self._lose_member(pool, error, self._land(future))
+            else:
+                is_total = isinstance(error, BrokenExecutor)
+                self._lose(pool, error, self._without_result() if is_total else [future])
         else:
             self._accept(self._land(future), outcome)
         if self._recovery.trial is None:
@@ -232,7 +186,7 @@ class _Batch:
                 self._uninformed.append(outcome.uninformed)
             return
         if task is self._trial:
-            self._recovery.acquit()
+            self._returned += self._recovery.acquit()
 
         for port, block in enumerate(outcome.results, len(self._call.operands)):
             if block.size:
@@ -241,10 +195,11 @@ class _Batch:
         if outcome.tolerated:
             self._client.warn_of_nan(outcome.tolerated)
         count = len(task.elements)
-        self._advance(count)
+        self._advance(count, outcome.failures)
+        self._finished += count
         # A few quick elements may be followed by slow ones, so chunks grow by steps.
         fitting = int(_TASK_SECONDS * count / max(outcome.seconds, 1e-9))
-        self._chunk = max(min(fitting, max(16 * count, self._chunk)), 1)
+        self._chunk = max(min(fitting, 16 * self._finished), 1)
 
     def _lose(self, pool: Pool, error: Exception, futures: list[Future[Any]]) -> None:
         """Cancelling them could stop a pool half way through ending its workers."""
@@ -255,25 +210,47 @@ class _Batch:
             return
         guilty, others = self._recovery.convict(pool, error)
         self._returned += others
-        wrappers.fill_results(self._call, np.nan, ElementPorts(self._buffers, guilty))
-        self._residuals.accept_loss(guilty)
-        where = errors.on_element(self._buffers.job.position(guilty).index)
+        if guilty is not None:
+            self._give_nan(guilty, error)
+
+    def _lose_member(self, pool: Pool, error: LostWorker | LateWorker, task: Task) -> None:
+        guilty, elements, nan_on = error.element, task.elements, self._call.callee.nan_on
+        if guilty is None:
+            raise self._recovery.failure_to_load(pool, error) from error
+        if not (nan_on and isinstance(error, nan_on.exceptions)):
+            kind = "TimeoutError" if isinstance(error, LateWorker) else "BrokenExecutor"
+            error.args = (f"{error} To get NaN for such an element, pass nan_on={kind}.",)
+            index = self._buffers.job.position(guilty).index
+            raise errors.Failure(error, index, "".join(traceback.format_exception_only(error)))
+        self._returned += filter(
+            None, (range(elements.start, guilty), range(guilty + 1, elements.stop))
+        )
+        self._uninformed.append(task)  # For the worker that takes the lost one's place.
+        self._give_nan(guilty, error)
+
+    def _give_nan(self, element: int, error: Exception) -> None:
+        wrappers.fill_results(self._call, np.nan, ElementPorts(self._buffers, element))
+        self._residuals.accept_loss(element)
+        where = errors.on_element(self._buffers.job.position(element).index)
         details = "".join(traceback.format_exception_only(error))
         self._client.warn_of_nan(f"{where}, and took its worker with it:\n{details}")
-        self._advance(1)
+        self._advance(1, 1)
 
-    def _advance(self, calls: int) -> None:
+    def _advance(self, calls: int, failures: int = 0) -> None:
         if self._progress:
             job = self._buffers.job
-            self._progress.advance(calls * math.prod(job.batch_shape[job.loop_rank :]))
+            size = math.prod(job.batch_shape[job.loop_rank :])
+            self._progress.advance(calls * size, failures * size)
 
     def _cancel(self) -> None:
         """Returns only when no thread can touch the buffers, also after another Ctrl-C."""
         if self._pool is not None:
             self._pool.release(self)
+        ends_workers = not self._call.callee.has_side_effect or _core.is_interrupted()
         while self._in_flight or self._unrevoked:
             with contextlib.suppress(KeyboardInterrupt):
                 while self._in_flight:
-                    self._in_flight.popitem()[0].cancel()
+                    assert self._pool is not None
+                    self._pool.abandon(self._in_flight.popitem()[0], ends_worker=ends_workers)
                 for task in list(self._unrevoked):
                     self._revoke(task)
