@@ -95,8 +95,9 @@ test-gpu:
 bench-gpu:
 	set -e; PYTHON=$(PYTHON); . tools/gpu-environment; "$$python" benchmarks/run.py --gpu $(BENCH_FLAGS)
 
+# f2py needs meson on the path, and its ninja cannot use make's job server.
 test-docs: .venv-docs/jaxcb docs
-	.venv-docs/bin/$(PYTEST) tests/docs
+	MAKEFLAGS= PATH="$(CURDIR)/.venv-docs/bin:$$PATH" .venv-docs/bin/$(PYTEST) tests/docs
 
 test-package: $(PIP)
 	tools/test-package $(NEWEST_PYTHON) $(CURDIR)/$(PIP)

@@ -13,6 +13,8 @@ nav:
       - Linear maps: linear-maps.md
       - Black boxes: black-boxes.md
   - Ensembles: ensembles.md
+  - A Fortran routine: fortran.md
+  - An external program: programs.md
   - PyTorch: pytorch.md
   - Errors and checks: errors.md
   - GPUs: gpus.md

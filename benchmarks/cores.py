@@ -3,7 +3,9 @@
 import functools
 import math
 import os
+import warnings
 from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor
 from typing import Any
 
 import jax
@@ -54,10 +56,35 @@ def cases() -> Iterator[Case]:
     yield Case(title, runs, runs["one core"](), unit="ms", cores=CORES)
 
     x = jnp.linspace(1, 2, 32)
-    with loky.ProcessPoolExecutor(CORES) as pool:
+    with jaxcb.ProcessPool(CORES) as pool:
         runs = {
             name: batched(simulate, x, signature="()->()", executor=executor)
             for name, executor in (("jaxcb", pool), ("one core", None))
         }
-        title = "pure Python on loky, per element"
+        title = "pure Python on a ProcessPool, per element"
         yield Case(title, runs, [*map(simulate, np.asarray(x))], len(x), "ms", cores=CORES)
+
+
+def pool_cases() -> Iterator[Case]:
+    """`ProcessPool` beside loky's pool, each as the executor of the same callback."""
+
+    def member(x: Any) -> Any:
+        if x < 0:
+            os._exit(0)
+        return 2 * x
+
+    stopping = np.where(np.arange(40) % 10 == 5, -1, np.ones(40, np.float32))
+    batches = {
+        "40 quick members": np.ones(40, np.float32),
+        "100,000 quick members": np.ones(100_000, np.float32),
+        "40 quick members, of which 4 exit": stopping,
+    }
+    with jaxcb.ProcessPool(2) as pool, warnings.catch_warnings(action="ignore"):
+        options: dict[str, Any] = {"signature": "()->()", "nan_on": BrokenExecutor}
+        programs = {
+            name: jax.jit(jaxcb.buffer_callback(member, executor=executor, **options))
+            for name, executor in (("jaxcb", pool), ("loky", lambda: loky.get_reusable_executor(2)))
+        }
+        for title, x in batches.items():
+            runs = {name: functools.partial(program, x) for name, program in programs.items()}
+            yield Case(title, runs, np.where(x < 0, np.nan, 2 * x), unit="ms")

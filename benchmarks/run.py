@@ -21,7 +21,16 @@ MODULES_OF_CASES = {
     "pytorch": "pytorch",
     "tracing": "tracing",
 }
-CPU_PARTS = ["jobs", *MODULES_OF_CASES, "differences", "accuracy", "gpt2", "memory", "operands"]
+CPU_PARTS = [
+    "jobs",
+    *MODULES_OF_CASES,
+    "pools",
+    "differences",
+    "accuracy",
+    "gpt2",
+    "memory",
+    "operands",
+]
 
 
 def describe_machine() -> str:
@@ -42,6 +51,8 @@ def run_on_cpu(parts: list[str], rounds: int, plot: str | None) -> None:
     for part, module in MODULES_OF_CASES.items():
         if part in parts:
             compare(importlib.import_module(module).cases(), rounds)
+    if "pools" in parts:
+        compare(importlib.import_module("cores").pool_cases(), min(rounds, 5))
     if "differences" in parts:
         importlib.import_module("black_boxes").report(rounds)
         importlib.import_module("black_boxes").report_errors()

@@ -6,7 +6,6 @@ from concurrent.futures import BrokenExecutor
 
 import jax
 import jax.numpy as jnp
-import loky
 
 import jaxcb
 
@@ -15,7 +14,7 @@ WEEKS, STEPS_PER_WEEK, MEMBERS, NOISE = 10, 5000, 48, 0.002
 
 @jaxcb.buffer_callback(
     signature="(k)->(10)",
-    executor=loky.get_reusable_executor,
+    executor=jaxcb.ProcessPool(),
     nan_on=(OverflowError, BrokenExecutor),
     progress=True,
 )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Unpack
 
+import jax
 import numpy as np
 
+from jaxcb._base.dtypes import allows_wide, canonical
 from jaxcb._model import pointers
 from jaxcb._model.native_function import NativeFunction
 from jaxcb._model.parameters import Parameters
@@ -26,7 +29,7 @@ def native_callback(
     target: Any,
     result_shape_dtypes: Any = None,
     *,
-    dtypes: Any,
+    dtypes: Any = None,
     arguments: Callable[..., Sequence[Any]] | None = None,
     returns_status: bool = False,
     platform: Literal["cpu", "cuda"] = "cpu",
@@ -37,12 +40,15 @@ def native_callback(
     Args:
         target: A `ctypes` function, a PyCapsule (Cython, pybind11) or a Numba `cfunc`. By default
             it is `void f(void* out, void** inputs)`; with several results, `out` is a `void**`.
+            One that takes and returns only numbers broadcasts as a ufunc does.
         result_shape_dtypes: As for `buffer_callback`.
         dtypes: The dtype that the C code reads, or one for each traced argument, in a tuple or
-            a dict by name. A call with any other is a `TypeError`.
-        arguments: Describes any other function of pointers and integers, as in
+            a dict by name. A call with any other is a `TypeError`. It is not needed if all the
+            arguments go by value.
+        arguments: Describes any other function of pointers and numbers, as in
             `lambda x, out: (plan, x, out, x.size)`. Its parameters are the callback's, and may
-            include `stream`. It runs at compile time, on placeholders. `None` is `NULL`.
+            include `stream`. It runs at compile time, on placeholders. `None` is `NULL`. An
+            array that it makes is a work array. With no `out`, the target's number is the result.
         returns_status: The function returns an `int`, and one that is not 0 fails the call.
         platform: "cpu", or "cuda" for host code that launches work on XLA's stream.
         **options: As for `buffer_callback`.
@@ -54,13 +60,31 @@ def native_callback(
             f"{name}: got arguments={arguments!r}. Give a function, such as "
             "`lambda x, out: (x, out, x.size)`."
         )
+    returned = prototype.returns.dtype if prototype.returns and prototype.parameters else None
+    own = (prototype.parameters or ())[: len(prototype.parameters or ()) - prototype.hidden]
+    is_of_numbers = all(parameter.dtype is not None for parameter in own)
+    if arguments is None and returned is not None and is_of_numbers and not returns_status:
+        arguments, options = _as_ufunc(name, len(own), options)
     parameters = Parameters(_DEFAULT_SIGNATURE if arguments is None else _signature(arguments))
     is_sink = result_shape_dtypes == () if isinstance(result_shape_dtypes, tuple) else False
-    only_updates = options.get("inplace") is not None and result_shape_dtypes is None
-    if not (parameters.takes_out or is_sink or only_updates):
+    updates = options.get("inplace") is not None
+    returns_result = returned is not None and not (
+        parameters.takes_out or is_sink or updates or returns_status
+    )
+    _check_numbers(prototype, has_arguments=arguments is not None, is_result=returns_result)
+    if returns_result and platform == "cuda":
+        raise TypeError(
+            f"{name}: with platform='cuda' a returned number cannot be the result, which is in the "
+            "GPU's memory. Have the function write to `out`."
+        )
+    if returns_result and result_shape_dtypes is None:
+        result_shape_dtypes = functools.partial(_one_number, returned)
+    only_updates = updates and result_shape_dtypes is None
+    if not (parameters.takes_out or is_sink or only_updates or returns_result):
         raise TypeError(
             f"{name}: arguments has no parameter `out`, so the C function would have nowhere to "
-            "write its result. Add `out`, or use inplace= with no declared result."
+            "write its result. Add `out`; use inplace= with no declared result; or, if it "
+            "returns the result, set its argtypes and restype."
         )
     if arguments is None and any(
         options.get(f"static_{kind}") is not None for kind in ("argnames", "argnums")
@@ -86,8 +110,9 @@ def native_callback(
         prototype=prototype,
         parameters=parameters,
         arguments=arguments,
-        dtypes=_dtypes(name, parameters, dtypes),
+        dtypes=None if dtypes is None and arguments else _dtypes(name, parameters, dtypes),
         returns_status=returns_status,
+        returns_result=returns_result,
         platform=one_of(name, "platform", platform, ("cpu", "cuda")),
     )
     return BufferCallback(declare(name, function, result_shape_dtypes, options), target)
@@ -103,19 +128,55 @@ def _checked_prototype(target: Any, returns_status: bool) -> pointers.Prototype:
     name = prototype.name
     if prototype.address == 0:
         raise ValueError(f"{name}: target is a null pointer. Check that the symbol was found.")
-    if prototype.by_value is not None:
-        raise TypeError(
-            f"{name}: parameter {prototype.by_value} of target is a float or a struct, which "
-            "cannot go by value. Wrap the function in C so that it takes a pointer."
-        )
-    if prototype.returns == "other":
-        raise TypeError(
-            f"{name}: target returns a float or a struct, which would be lost. Wrap the function "
-            "in C so that it writes to `out`."
-        )
-    if returns_status and prototype.returns == "void":
+    types = {f"parameter {i} of target": kind for i, kind in enumerate(prototype.parameters or ())}
+    for place, kind in (types | {"the result of target": prototype.returns}).items():
+        if kind and kind.obstacle:
+            raise TypeError(
+                f"{name}: {place}, {kind.name}, is {kind.obstacle}, which cannot go by value. Wrap "
+                "the function in C so that it takes a pointer; or, for a plain number, cast it to "
+                "a ctypes function with argtypes."
+            )
+    if returns_status and prototype.returns is pointers.VOID:
         raise TypeError(f"{name}: got returns_status=True, but target returns void. Remove it.")
     return prototype
+
+
+def _check_numbers(prototype: pointers.Prototype, *, has_arguments: bool, is_result: bool) -> None:
+    def is_float(kind: pointers.CType | None) -> bool:
+        return kind is not None and kind.dtype is not None and kind.dtype.kind == "f"
+
+    floats = [i for i, kind in enumerate(prototype.parameters or ()) if is_float(kind)]
+    if floats and not has_arguments:
+        raise TypeError(
+            f"{prototype.name}: parameter {floats[0]} of target is a float, so it is not "
+            "`void f(void* out, void** inputs)`. Describe its parameters with arguments=."
+        )
+    if is_float(prototype.returns) and not is_result:
+        raise TypeError(
+            f"{prototype.name}: target returns a float, which would be lost. To make it the "
+            "result, set the target's argtypes, and give arguments= with no `out` and no inplace=."
+        )
+
+
+def _one_number(dtype: Any, /, *args: Any, **kwargs: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((), canonical(dtype, allows_wide()))
+
+
+def _as_ufunc(name: str, count: int, options: Options) -> tuple[Callable[..., Any], Options]:
+    def arguments(*numbers: Any) -> tuple[Any, ...]:
+        return numbers
+
+    own = inspect.Signature(
+        [inspect.Parameter(f"x{i + 1}", inspect.Parameter.POSITIONAL_ONLY) for i in range(count)]
+    )
+    arguments.__signature__ = own  # type: ignore[attr-defined]
+    static = {
+        label
+        for option in ("static_argnames", "static_argnums")
+        for label in Parameters(own).resolve(name, option, dict(options).get(option))  # type: ignore[arg-type]
+    }
+    defaults: Options = {"signature": ",".join(["()"] * (count - len(static))) + "->()"}
+    return arguments, defaults | options
 
 
 def _signature(arguments: Callable[..., Any]) -> inspect.Signature:

@@ -52,6 +52,8 @@ class _Task(NamedTuple):
     length: int | None
     #: For each operator that takes part: its place in the tuple, its argument's name, its shape.
     operators: tuple[tuple[int, str, tuple[int, int]], ...]
+    #: Whether an operator may overwrite its directions, as the function may its inputs.
+    is_copied: bool
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -96,6 +98,7 @@ class OperatorRule(JacobianCodeRule, DeferredRule):
                 (place, covered[place].name, (_size(rows), _size(own)))
                 for place, own in zip(places, columns, strict=True)
             ),
+            call.callee.copies_inputs or any(port.copied for port in call.operands),
         )
         ports = [port for side in (rows, *columns) for port in side.values() if port.is_inexact]
         dtype = jnp.result_type(
@@ -126,13 +129,16 @@ class OperatorRule(JacobianCodeRule, DeferredRule):
             vector = flat.placed(vector, vectors, rank)
             return jnp.expand_dims(jnp.moveaxis(vector, axes, last), axes)
 
-        def port(name: str, size: int) -> Port:
-            return Port(name, (size, *directions), vectors[0].dtype)
+        def port(name: str, size: int, *, copied: bool = False) -> Port:
+            return Port(name, (size, *directions), vectors[0].dtype, copied=copied)
 
         count = len(call.operands)
         product = Call(
             callee=dataclasses.replace(forward.callee, function=self.multiply, copies_inputs=False),
-            operands=(*call.operands, *(port("the directions", v.shape[-1]) for v in vectors)),
+            operands=(
+                *call.operands,
+                *(port("the directions", v.shape[-1], copied=task.is_copied) for v in vectors),
+            ),
             results=tuple(port("the product", size) for size in sizes),
             positional=(
                 Static(task),
@@ -183,6 +189,8 @@ def _multiply(task: _Task, vectors: Sequence[Any], out: Sequence[Any], residual:
     for number, (place, name, shape) in enumerate(task.operators):
         operator = residual if task.length is None else residual[place]
         vector, target = (vectors[0], out[number]) if task.transposed else (vectors[number], out[0])
+        if task.transposed and task.is_copied and number < len(out) - 1:
+            vector = vector.clone() if hasattr(vector, "clone") else vector.copy()
         if not (
             hasattr(operator, "__matmul__") and (not task.transposed or hasattr(operator, "T"))
         ):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias, TypeVar
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxcb._autodiff.values import Values
 from jaxcb._model.operation import Callee, Code, Operation
@@ -48,7 +49,10 @@ class Point:
 
     def outputs(self, operation: Operation) -> Sequence[jax.Array]:
         if operation not in self.computed:
-            self.computed[operation] = primitive.bind(operation, self.operands, self.batch_rank)
+            self.computed[operation] = [
+                checkpoint_name(x, self.call.callee.name) if isinstance(x, jax.core.Tracer) else x
+                for x in primitive.bind(operation, self.operands, self.batch_rank)
+            ]
         return self.computed[operation]
 
     def moved_to(self, operands: Sequence[jax.Array]) -> Point:

@@ -40,6 +40,13 @@ _MISUSES = {
         "changed its read-only input {port}, which jaxcb had not copied for this call. That array "
         "is now spoilt, so make it again. Name the argument in {option}=."
     ),
+    "too large to pass": (
+        "got an integer in {port} that the C parameter's type cannot hold. Pass one in its range."
+    ),
+    "too large to return": (
+        "returned an integer that the result's dtype cannot hold. Turn jax_enable_x64 on, or "
+        "declare a wider result."
+    ),
     "interrupted": "was cancelled by Ctrl-C.",
     "status": "returned status {detail}, where 0 means success. Look the code up in its library.",
     "collected": "was garbage-collected, or a static argument was, before "
@@ -49,6 +56,13 @@ _READ_ONLY = re.compile(r"read-?only|not writ(e?)able|WRITEABLE flag", re.IGNORE
 _READ_ONLY_HINT = (
     "jaxcb: the inputs of {name} are read-only. To change one, declare it in inplace=; for code "
     "that only demands a writable buffer, name it in copy_inputs= or pass it a {copy}."
+)
+#: f2py says so of any array that it cannot write to.
+_F2PY_INOUT = re.compile(r"intent\(in(out|place)\) array -- input not (fortran )?contiguous")
+_F2PY_HINT = (
+    "jaxcb: f2py says so of a read-only array too, and the inputs of {name} are read-only. Declare "
+    "that argument in inplace=, or in copy_inputs= if its new value is not needed. With several "
+    'axes it also needs order="F".'
 )
 _BROADCAST = re.compile(r"could not broadcast|non-broadcastable output|element with a sequence")
 _BROADCAST_HINT = (
@@ -171,6 +185,7 @@ def _explained(name: str, error: BaseException, copy_method: str) -> BaseExcepti
         _add_hint(error, re.compile(""), _TRACER_HINT.format(name=name))
     elif isinstance(error, ValueError | TypeError | BufferError):
         _add_hint(error, _READ_ONLY, _READ_ONLY_HINT.format(name=name, copy=copy_method))
+        _add_hint(error, _F2PY_INOUT, _F2PY_HINT.format(name=name))
         if cast := _REFUSED_CAST.search(str(error)):
             hint = f"jaxcb: if that is the `out` of {name}, declare it with result_shape_dtypes."
             error.add_note(hint + f" By default it is {cast[1]} if the arguments are.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar, get_args
 
 import jax
+import numpy as np
 
 from jaxcb._autodiff.approximation import Approximation, Curvature, second_derivative
 from jaxcb._autodiff.rule import DeferredRule, DirectRule, Point, choose, declared, missing_order
@@ -59,6 +60,11 @@ class FiniteDifferenceRule(Approximation):
         one_of(name, "method", method, get_args(Method))
         if method == "complex":
             complex_step.check_callee(name, owner.callee)
+        if step is not None and (np.ndim(step) or np.asarray(step).dtype.kind not in "fiu"):
+            raise TypeError(
+                f"{name}: got step={step!r:.60}, but it is one relative step for all values. For a "
+                "step of each argument or value, give their typical sizes in scale=."
+            )
         if step is not None and not 0 < step < 1:
             raise ValueError(
                 f"{name}: got step={step!r}. The step is relative; give a number between 0 and 1."

@@ -19,9 +19,11 @@ class NativeFunction:
     parameters: Parameters
     #: Maps the call's arguments to C's, or None for `f(out, inputs)`.
     arguments: Callable[..., Sequence[Any]] | None
-    #: One for all traced arguments, one for each in turn, or one by label.
-    dtypes: DType | tuple[DType, ...] | Mapping[Label, DType]
+    #: One for all traced arguments, one for each in turn, or one by label. None if all go by value.
+    dtypes: DType | tuple[DType, ...] | Mapping[Label, DType] | None
     returns_status: bool
+    #: Whether the number that it returns is the result.
+    returns_result: bool
     platform: str
 
     def get(self) -> NativeFunction:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,16 +10,14 @@ import numpy as np
 
 from jaxcb import _core
 from jaxcb._base import errors
-from jaxcb._base.dtypes import DType
 from jaxcb._core import ArgumentKind, NativeArgument, Status
 from jaxcb._model import nodes, pointers
 from jaxcb._model.native_function import NativeFunction, wrong_dtype
 from jaxcb._model.operation import Call
 from jaxcb._model.parameters import arrange
-from jaxcb._routes import convention
+from jaxcb._routes import c_arguments
+from jaxcb._routes.c_arguments import Placeholder, Stream, Word
 from jaxcb._routes.route import Route, Setting
-
-_MOST_ARGUMENTS = 32
 
 
 def c_route(setting: Setting, function: NativeFunction, lowered_for: str) -> Route:
@@ -28,15 +25,19 @@ def c_route(setting: Setting, function: NativeFunction, lowered_for: str) -> Rou
     _check_call(function, call, lowered_for)
     arguments = _Arguments(function, call, setting.batches)
     follows_batch = setting.is_partitioned and function.arguments is not None
+    for_handler = _core.NativeRoute(
+        address=function.prototype.address,
+        arguments=arguments.for_batch(np.broadcast_shapes(*setting.batches)),
+        for_batch=arguments.for_batch if follows_batch else None,
+        status=Status.ZERO_IS_SUCCESS if function.returns_status else Status.NOTHING,
+        failure=arguments.failure,
+        fallback=None,
+    )
     return Route(
-        _core.NativeRoute(
-            address=function.prototype.address,
-            arguments=arguments.for_batch(np.broadcast_shapes(*setting.batches)),
-            for_batch=arguments.for_batch if follows_batch else None,
-            status=Status.ZERO_IS_SUCCESS if function.returns_status else Status.NOTHING,
-            failure=arguments.failure,
-            fallback=None,
-        )
+        for_handler,
+        safe=frozenset(range(len(call.operands))) - arguments.exposed,
+        writes_results=function.returns_result,
+        is_serial=arguments.shares_work,
     )
 
 
@@ -48,6 +49,8 @@ def _check_call(function: NativeFunction, call: Call, lowered_for: str) -> None:
             f"compiled for {lowered_for}. Run it on that platform, or add a function with "
             f"def_platform({lowered_for!r})."
         )
+    if function.dtypes is None:
+        return
     if isinstance(function.dtypes, Mapping):
         allowed = list(function.dtypes.values())
     else:
@@ -56,26 +59,6 @@ def _check_call(function: NativeFunction, call: Call, lowered_for: str) -> None:
         port = call.operands[call.operand_of(slot)]
         if port.dtype not in allowed:
             raise wrong_dtype(str(call), port.name, port.dtype, " or ".join(map(str, allowed)))
-
-
-class Placeholder:
-    """Stands for a buffer in `arguments`. It is passed as the pointer to its data."""
-
-    def __init__(self, port: int, shape: tuple[int, ...], dtype: DType) -> None:
-        self._port = port
-        self.shape, self.dtype = shape, dtype
-        self.ndim, self.size = len(shape), math.prod(shape)
-        self.itemsize, self.nbytes = dtype.itemsize, self.size * dtype.itemsize
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __repr__(self) -> str:
-        return f"<buffer {self.dtype}{list(self.shape)}>"
-
-
-class _Stream:
-    """Stands for XLA's stream in `arguments`."""
 
 
 class _Arguments:
@@ -88,39 +71,100 @@ class _Arguments:
         self._function, self._call = function, call
         self._operand_batches = operand_batches
         self._pointees: list[object] = []
+        #: The ports whose addresses C gets.
+        self.exposed: set[int] = set()
+        #: Whether `arguments` makes memory of which no copy can be made for each thread.
+        self.shares_work = False
 
     def failure(self, status: int, details: int) -> BaseException:
         """The route holds this method, and through it the objects that the arguments point to."""
         return errors.misuse("status", str(self._call), detail=status)
 
     def for_batch(self, batch_shape: Sequence[int]) -> list[NativeArgument]:
-        call, function = self._call, self._function
+        call, function, batch = self._call, self._function, tuple(batch_shape)
         if function.arguments is None:
             out_kind = ArgumentKind.PORT if len(call.results) == 1 else ArgumentKind.PORT_LIST
             passed = [
                 NativeArgument(out_kind, len(call.operands)),
                 NativeArgument(ArgumentKind.PORT_LIST, 0),
             ]
-            wants_stream = function.platform == "cuda" and function.prototype.arity != 2
-            passed += [NativeArgument(ArgumentKind.STREAM)] * wants_stream
-        else:
-            values = self._evaluate(function.arguments, tuple(batch_shape))
-            self._pointees.append(values)
-            passed = [self._passed(position, value) for position, value in enumerate(values)]
+            is_pair = len(function.prototype.parameters or ()) == 2
+            passed += [NativeArgument(ArgumentKind.STREAM)] * (
+                function.platform == "cuda" and not is_pair
+            )
+            self._parameters(len(passed))
+            self.exposed = set(range(len(call.operands)))
+            return passed
 
-        arity = function.prototype.arity
-        if len(passed) > _MOST_ARGUMENTS:
-            raise TypeError(
-                f"{call}: arguments gives {len(passed)} values, and at most "
-                f"{_MOST_ARGUMENTS} can be passed. Gather some in a struct, or wrap "
-                "the function in C."
+        values = self._evaluate(function.arguments, batch)
+        if len(values) + function.prototype.hidden == len(function.prototype.parameters or values):
+            values += (0,) * function.prototype.hidden
+        self._pointees.append(values)
+        words = [
+            c_arguments.word_for(f"{call}: value {position} of arguments", value, parameter)
+            for position, (value, parameter) in enumerate(
+                zip(values, self._parameters(len(values)), strict=True)
             )
-        if arity not in (None, len(passed)):
+        ]
+        self._note_ports(words)
+        if any(word.is_address for word in words):
+            self._find_work(words, values, self._evaluate(function.arguments, batch))
+        return c_arguments.laid_out(str(call), words) + self._result(batch)
+
+    def _parameters(self, count: int) -> Sequence[pointers.CType | None]:
+        prototype = self._function.prototype
+        known, most = prototype.parameters, _core.MAX_C_ARGUMENTS
+        if count > most:
             raise TypeError(
-                f"{call}: the C function takes {arity} arguments, but would get {len(passed)}. "
-                "List exactly its parameters in arguments=."
+                f"{self._call}: arguments gives {count} values, and at most {most} can be passed. "
+                "Gather some in a struct, or wrap the function in C."
             )
-        return passed
+        if known is not None and len(known) != count:
+            raise TypeError(
+                f"{self._call}: the C function takes {len(known) - prototype.hidden} arguments, "
+                f"but would get {count}. List exactly its parameters in arguments=."
+            )
+        return [None] * count if known is None else known
+
+    def _note_ports(self, words: Sequence[Word]) -> None:
+        call, function = self._call, self._function
+        exposed = {word.value for word in words if word.kind is ArgumentKind.PORT}
+        self.exposed |= exposed
+        if function.dtypes is None and exposed:
+            raise TypeError(
+                f"{call}: {(*call.operands, *call.results)[min(exposed)].name} goes by pointer, so "
+                "the dtype that the C code reads is unknown. Give it as dtypes=."
+            )
+        if function.platform == "cuda" and any(word.kind is ArgumentKind.VALUE for word in words):
+            raise TypeError(
+                f"{call}: a traced number is in the GPU's memory, and cannot go by value. Make it "
+                "static, or have the C function take a pointer."
+            )
+
+    def _find_work(self, words: list[Word], values: Sequence[Any], again: Sequence[Any]) -> None:
+        """What `arguments` makes, and does not merely name, has another address the second time."""
+        for position, (word, value, other) in enumerate(zip(words, values, again, strict=False)):
+            if word.is_address and pointers.as_pointer(other) != pointers.as_pointer(value):
+                if block := pointers.memory_of(value):
+                    words[position] = word._replace(kind=ArgumentKind.WORK, block=block)
+                else:
+                    self.shares_work = True
+
+    def _result(self, batch: tuple[int, ...]) -> list[NativeArgument]:
+        call, returns = self._call, self._function.prototype.returns
+        if not self._function.returns_result:
+            return []
+        assert returns is not None
+        assert returns.dtype is not None
+        found = [(batch + port.shape, port.dtype) for port in call.results]
+        if len(found) != 1 or found[0][0] or not c_arguments.converts(returns.dtype, found[0][1]):
+            types = ", ".join(f"{dtype}{list(shape)}" for shape, dtype in found)
+            raise TypeError(
+                f"{call}: the C function returns one {returns.name}, but the result is {types}. "
+                "Leave result_shape_dtypes out, and use vmap_method='sequential' or 'parallel'."
+            )
+        in_port, in_c = found[0][1].str[1:], returns.dtype.str[1:]
+        return [NativeArgument(ArgumentKind.RESULT, len(call.operands), in_port, in_c)]
 
     def _evaluate(
         self, arguments: Callable[..., Sequence[Any]], batch: tuple[int, ...]
@@ -129,15 +173,15 @@ class _Arguments:
         operands = []
         for index, (port, own) in enumerate(zip(call.operands, self._operand_batches, strict=True)):
             leading = tuple(1 if size == 1 else n for size, n in zip(own, batch, strict=True))
-            operands.append(Placeholder(index, leading + port.shape, port.dtype))
+            operands.append(Placeholder(index, port, leading))
         outputs = [
-            Placeholder(len(operands) + index, batch + port.shape, port.dtype)
+            Placeholder(len(operands) + index, port, batch, is_result=True)
             for index, port in enumerate(call.results)
         ]
         positional, keywords = call.arrange(self._function.parameters)
         signature = inspect.signature(arguments)
         if "stream" in signature.parameters:
-            keywords["stream"] = nodes.Static(_Stream())
+            keywords["stream"] = nodes.Static(Stream())
         positional, keywords = arrange(signature, positional, keywords)
         values = arguments(
             *(nodes.realize(node, operands, outputs) for node in positional),
@@ -149,26 +193,3 @@ class _Arguments:
                 "arguments."
             )
         return tuple(values)
-
-    def _passed(self, position: int, value: Any) -> NativeArgument:
-        if isinstance(value, Placeholder):
-            return NativeArgument(ArgumentKind.PORT, value._port)
-        if isinstance(value, _Stream):
-            return NativeArgument(ArgumentKind.STREAM)
-        found = f"{self._call}: value {position} of arguments is {value!r:.60}"
-        number = pointers.as_integer(value)
-        # The widths of a C function's integers are not known.
-        is_packed = convention.IS_APPLE_ARM and position >= convention.ARM_INTEGER_REGISTERS
-        if number is not None and is_packed:
-            raise TypeError(
-                f"{found}, but on Apple's Arm only the first 8 can be integers. Pass it by "
-                "pointer, or wrap the function in C."
-            )
-        number = pointers.as_pointer(value) if number is None else number
-        if number is None or not -(2**63) <= number < 2**64:
-            raise TypeError(
-                f"{found}, which is neither a pointer nor a 64-bit integer. A float or a struct "
-                "cannot go by value: pass a pointer, with ctypes.byref, or wrap the function in C. "
-                "A NumPy array must be contiguous."
-            )
-        return NativeArgument(ArgumentKind.CONSTANT, number - 2**64 if number >= 2**63 else number)

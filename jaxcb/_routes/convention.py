@@ -1,4 +1,4 @@
-"""Whether the handler can call a machine-code function. It gives each integer a whole word."""
+"""Where a machine-code function expects its arguments. The handler gives each a whole word."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 #: There, integers on the stack take only their own width. Elsewhere each takes a word.
 IS_APPLE_ARM = sys.platform == "darwin" and platform.machine() == "arm64"
 ARM_INTEGER_REGISTERS = 8
+INTEGER_REGISTERS = 6 if platform.machine() == "x86_64" else ARM_INTEGER_REGISTERS
 WORD_BITS = 64
 
 

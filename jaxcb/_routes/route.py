@@ -106,6 +106,8 @@ class Route:
     checks_stores: bool = False
     #: Whether it may enter the handler again on the same thread.
     may_nest: bool = False
+    #: Whether its calls must not overlap, whatever was declared.
+    is_serial: bool = False
     #: False once the function has other code.
     is_current: Callable[[], bool] = lambda: True
 
@@ -119,11 +121,11 @@ def make_plan(setting: Setting, route: Route, key: int = 0) -> _core.Plan:
         num_operands=len(call.operands),
         batch_rank=setting.batch_rank,
         loop_rank=setting.loop_rank,
-        parallel=callee.vmap_method == "parallel",
+        parallel=callee.vmap_method == "parallel" and not route.is_serial,
         pure=not callee.has_side_effect,
         has_peers=setting.has_peers,
         may_nest=route.may_nest,
-        locks=callee.locks,
+        locks=[*callee.locks, *[_core.Lock()] * route.is_serial],
         route=route.for_handler,
         reporter=Reporter(
             call, library.copy_method if library else "", client.record, setting.has_peers

@@ -55,7 +55,7 @@ class ReturnedValues:
         self._or_declare = "" if ".def_" in self._name else ", or change result_shape_dtypes"
         if self._name.endswith(".def_value_and_jacobian"):
             self._or_declare = ", or for a sparse matrix or a LinearOperator give operator=True"
-        self._out = call.out or nodes.NONE
+        self._out, self._has_out = call.out or nodes.NONE, call.out is not None
         self._declared = call.results
         self._seen = call.at_compute_precision().results
         self._x64 = call.x64
@@ -280,6 +280,12 @@ class ReturnedValues:
     def _lost(self, part: Any) -> CallbackError:
         shape = getattr(part, "shape", None)
         found = f"another array, of shape {tuple(shape)}" if shape else f"{part!r:.60}"
+        if not self._has_out:
+            return CallbackError(
+                f"{self._name} returned {found}, which would be lost, since its only results are "
+                "the arguments in inplace=. Update those (`u += step`) and return None; or declare "
+                "the further result with result_shape_dtypes."
+            )
         return CallbackError(
             f"{self._name} returned {found}, which would be lost. Write into the buffer "
             "(`out[...] = value`, `out=out` or `u += step`) and return None, or remove the "

@@ -105,6 +105,17 @@ def select(
             return nodes.Group(tuple(argument.node for argument in selected))
         if len(selected) == 1:
             return selected[0].node
+    if (
+        not selected
+        and isinstance(label, str)
+        and parameters.rest
+        and label not in parameters.named
+    ):
+        raise TypeError(
+            f"{owner}: {option} names {label!r}, but the function does not publish the names of "
+            f"its parameters, and the call has no keyword {label}. Give its position in {option}, "
+            "counted from 0, or pass it by keyword."
+        )
     raise TypeError(
         f"{owner}: {option} names {label!r}, but the call gave no traced value for it. Pass an "
         "array for it, and do not make it static."

@@ -18,6 +18,8 @@ def check_dtypes(
     function: NativeFunction, callee: Callee, arguments: Sequence[Argument], leaves: Sequence[Leaf]
 ) -> dict[int, Any]:
     """Returns the dtype to give each operand that is a Python scalar."""
+    if function.dtypes is None:
+        return {}
     traced = [argument for argument in arguments if argument.is_traced]
     scalars = {}
     for argument, expected in zip(traced, _dtypes_for(function, callee, traced), strict=True):
@@ -34,6 +36,7 @@ def check_dtypes(
 def _dtypes_for(
     function: NativeFunction, callee: Callee, traced: Sequence[Argument]
 ) -> Sequence[DType]:
+    assert function.dtypes is not None
     if isinstance(function.dtypes, Mapping):
         by_label = function.dtypes
         found = ([by_label[key] for key in a.labels if key in by_label] for a in traced)

@@ -309,8 +309,12 @@ class _Derivative:
         self, rule: Rule, result: int, source: str, found: Wide, expected: Wide, cause: str
     ) -> AssertionError:
         scale = max(size_of(expected), size_of(found)) or 1
+        owner = f"{self._subject.name}.def_{rule.kind}"
+        if self._subject.callee.records_gradients:
+            owner = f"{self._subject.name}: PyTorch's derivative"
+            cause = "Look for a detach(), a no_grad section, or a wrong `backward` in its code."
         return AssertionError(
-            f"{self._subject.name}.def_{rule.kind} {self._where(result)} disagrees with {source}, "
+            f"{owner} {self._where(result)} disagrees with {source}, "
             f"by a relative error of {distance(found, expected) / scale:.2g}. {cause}"
         )
 

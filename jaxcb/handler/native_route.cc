@@ -6,13 +6,19 @@
 #include <utility>
 
 #include "jaxcb/handler/interpreter.h"
+#include "jaxcb/handler/numbers.h"
 #include "jaxcb/handler/route.h"
 
 namespace jaxcb {
 namespace {
 
 constexpr size_t kMaxArguments = 128;
+constexpr size_t kMaxCArguments = 32;
 constexpr size_t kMaxFloatArguments = 8;
+
+/// A work array of up to this size gets its first values back before each call.
+constexpr size_t kLargestReset = size_t{1} << 16;
+constexpr size_t kAlignment = 64;
 
 /// One argument of a machine-code function, as wide as a register.
 struct NativeArgument {
@@ -20,20 +26,60 @@ struct NativeArgument {
     kConstant,
     kFloat,  ///< The bits of a constant that travels in a floating-point register.
     kPort,
-    kCopy,  ///< A private copy of a port.
+    kValue,       ///< The number in a port.
+    kFloatValue,  ///< The same, in a floating-point register.
+    kWork,        ///< An address in `block`, of which each thread has a copy.
+    kCopy,        ///< A private copy of a port.
     kPortList,
     kStream,
     kScratch,    ///< Room for a value that nobody reads.
     kException,  ///< Room for Numba's pointer to an exception.
+    kResult,     ///< No argument: the port that gets the returned number.
   };
+  /// An address and a size.
+  using Block = std::pair<uintptr_t, size_t>;
 
   Kind kind;
   intptr_t value;  ///< The constant, or the index of the (first) port.
+  Number in_port, in_c;
+  Block block;
+};
+
+/// One thread's copies of the work arrays.
+class Workspace {
+ public:
+  void reset() {
+    for (auto& [block, copy] : copies_) {
+      if (block.second <= kLargestReset) fill(block, copy);
+    }
+  }
+
+  void* address_for(const NativeArgument& argument) {
+    const NativeArgument::Block& block = argument.block;
+    auto& copy = copies_[block];
+    if (!copy) {
+      copy.reset(new char[block.second + kAlignment]);
+      fill(block, copy);
+    }
+    return start(block, copy) + (static_cast<uintptr_t>(argument.value) - block.first);
+  }
+
+ private:
+  using Copy = std::unique_ptr<char[]>;
+
+  static char* start(const NativeArgument::Block& block, const Copy& copy) {
+    return copy.get() + (block.first - reinterpret_cast<uintptr_t>(copy.get())) % kAlignment;
+  }
+  static void fill(const NativeArgument::Block& block, const Copy& copy) {
+    std::memcpy(start(block, copy), reinterpret_cast<const void*>(block.first), block.second);
+  }
+
+  std::map<NativeArgument::Block, Copy> copies_;
 };
 
 /// A function's arguments, sorted into the registers that they travel in.
 struct Registers {
-  /// An integer register whose value is known only during the call.
+  /// A register whose value is known only during the call.
   struct Blank {
     NativeArgument argument;
     size_t position;
@@ -45,6 +91,10 @@ struct Registers {
   std::vector<intptr_t> integers;  ///< Padded to a multiple of `kArityStep`.
   std::array<double, kMaxFloatArguments> floats{};
   std::vector<Blank> blanks;
+  std::optional<NativeArgument> result;
+  bool has_work = false;
+  /// Those that no call is using. The route's `work_mutex` guards them.
+  mutable std::vector<std::unique_ptr<Workspace>> workspaces;
 };
 
 struct NativeRoute final : Route {
@@ -68,49 +118,57 @@ struct NativeRoute final : Route {
 
   std::mutex mutex;  ///< Guards the next member. It is taken before the GIL.
   std::map<std::vector<int64_t>, Registers> arguments_by_batch;
+  std::mutex work_mutex;
 };
 
 template <size_t>
 using Register = intptr_t;
 
 // In the calling conventions of x86-64 and Arm64, pointers and integers travel alike, the first
-// eight floats have registers of their own, and extra arguments do no harm. The int is garbage for
-// a void function, and then ignored.
-template <size_t... kIndex>
-int call_with(uintptr_t address, const double* f, [[maybe_unused]] const intptr_t* arguments,
-              std::index_sequence<kIndex...>) {
+// eight floats have registers of their own, and extra arguments do no harm. The result is garbage
+// for a void function, and so are its upper bits for a narrower type.
+template <class Result, size_t... kIndex>
+Result call_with(uintptr_t address, const double* f, [[maybe_unused]] const intptr_t* arguments,
+                 std::index_sequence<kIndex...>) {
   using D = double;
-  return reinterpret_cast<int (*)(D, D, D, D, D, D, D, D, Register<kIndex>...)>(address)(
+  return reinterpret_cast<Result (*)(D, D, D, D, D, D, D, D, Register<kIndex>...)>(address)(
       f[0], f[1], f[2], f[3], f[4], f[5], f[6], f[7], arguments[kIndex]...);
 }
 
 constexpr size_t kArityStep = 4;
 
-template <size_t kSteps>
-int call_with_steps(uintptr_t address, const double* floats, const intptr_t* arguments) {
-  return call_with(address, floats, arguments, std::make_index_sequence<kSteps * kArityStep>());
+template <class Result, size_t kSteps>
+Result call_with_steps(uintptr_t address, const double* floats, const intptr_t* arguments) {
+  return call_with<Result>(address, floats, arguments,
+                           std::make_index_sequence<kSteps * kArityStep>());
 }
 
-template <size_t... kSteps>
+template <class Result, size_t... kSteps>
 constexpr auto make_callers(std::index_sequence<kSteps...>) {
-  return std::array{&call_with_steps<kSteps>...};
+  return std::array{&call_with_steps<Result, kSteps>...};
 }
 
-constexpr auto kCallers = make_callers(std::make_index_sequence<kMaxArguments / kArityStep + 1>());
+constexpr auto kCallers =
+    make_callers<int64_t>(std::make_index_sequence<kMaxArguments / kArityStep + 1>());
+constexpr auto kFloatCallers =
+    make_callers<double>(std::make_index_sequence<kMaxCArguments / kArityStep + 1>());
 
 constexpr int kNumbaReturnedNone = -2;
 
 Registers::Registers(const std::vector<NativeArgument>& arguments) {
   size_t num_floats = 0;
   for (const NativeArgument& argument : arguments) {
-    if (argument.kind == NativeArgument::Kind::kFloat) {
+    using Kind = NativeArgument::Kind;
+    has_work |= argument.kind == Kind::kWork;
+    if (argument.kind == Kind::kResult) {
+      result = argument;
+    } else if (argument.kind == Kind::kFloat || argument.kind == Kind::kFloatValue) {
+      if (argument.kind == Kind::kFloatValue) blanks.push_back({argument, num_floats});
       std::memcpy(&floats.at(num_floats++), &argument.value, sizeof(double));
-      continue;
+    } else {
+      if (argument.kind != Kind::kConstant) blanks.push_back({argument, integers.size()});
+      integers.push_back(argument.value);
     }
-    if (argument.kind != NativeArgument::Kind::kConstant) {
-      blanks.push_back({argument, integers.size()});
-    }
-    integers.push_back(argument.value);
   }
   while (integers.size() % kArityStep) integers.push_back(0);
 }
@@ -137,6 +195,19 @@ class NativeCall final : public Caller {
     if (route.status == NativeRoute::Status::kNumba && !Interpreter::lasting_thread_state()) {
       throw std::runtime_error(Interpreter::kClosedMessage);
     }
+    if (!registers_.has_work) return;
+    std::lock_guard guard(route_.work_mutex);
+    if (registers_.workspaces.empty()) {
+      workspace_ = std::make_unique<Workspace>();
+    } else {
+      workspace_ = std::move(registers_.workspaces.back());
+      registers_.workspaces.pop_back();
+    }
+  }
+  ~NativeCall() {
+    if (!workspace_) return;
+    std::lock_guard guard(route_.work_mutex);
+    registers_.workspaces.push_back(std::move(workspace_));
   }
 
   void call(const Element& element) override;
@@ -146,8 +217,10 @@ class NativeCall final : public Caller {
   void* copy_of(const Element& element, size_t port);
   void fail(int status) const;
 
-  const NativeRoute& route_;
+  NativeRoute& route_;
   const Registers& registers_;
+  std::array<double, kMaxFloatArguments> floats_ = registers_.floats;
+  std::unique_ptr<Workspace> workspace_;
   std::array<intptr_t, kMaxArguments> integers_;
   intptr_t scratch_ = 0;
   uintptr_t exception_ = 0;
@@ -158,18 +231,44 @@ const void* NativeCall::address_for(const Element& element, const NativeArgument
   using Kind = NativeArgument::Kind;
   auto port = static_cast<size_t>(argument.value);
   if (argument.kind == Kind::kPort) return element.data[port];
+  if (argument.kind == Kind::kWork) return workspace_->address_for(argument);
   if (argument.kind == Kind::kException) return &exception_;
   if (argument.kind == Kind::kScratch) return &scratch_;
   if (argument.kind == Kind::kPortList) return element.data.data() + port;
   return argument.kind == Kind::kStream ? element.frame().stream : copy_of(element, port);
 }
 
+void store(const Element& element, const NativeArgument& result, const void* number) {
+  auto port = static_cast<size_t>(result.value);
+  std::optional<uint64_t> word = convert(number, result.in_c, result.in_port);
+  if (!word) throw Misuse{"too large to return", port};
+  std::memcpy(element.data[port], &*word, result.in_port.size);
+}
+
 void NativeCall::call(const Element& element) {
+  using Kind = NativeArgument::Kind;
+  if (workspace_) workspace_->reset();
   for (const auto& [argument, position] : registers_.blanks) {
-    integers_[position] = reinterpret_cast<intptr_t>(address_for(element, argument));
+    if (argument.kind != Kind::kValue && argument.kind != Kind::kFloatValue) {
+      integers_[position] = reinterpret_cast<intptr_t>(address_for(element, argument));
+      continue;
+    }
+    auto port = static_cast<size_t>(argument.value);
+    std::optional<uint64_t> word = convert(element.data[port], argument.in_port, argument.in_c);
+    if (!word) throw Misuse{"too large to pass", port};
+    void* place = argument.kind == Kind::kValue ? static_cast<void*>(&integers_[position])
+                                                : &floats_[position];
+    std::memcpy(place, &*word, sizeof(*word));
   }
-  int status = kCallers[registers_.integers.size() / kArityStep](
-      route_.address, registers_.floats.data(), integers_.data());
+  size_t steps = registers_.integers.size() / kArityStep;
+  const std::optional<NativeArgument>& result = registers_.result;
+  if (result && result->in_c.is_float()) {
+    double number = kFloatCallers.at(steps)(route_.address, floats_.data(), integers_.data());
+    return store(element, *result, &number);
+  }
+  int64_t returned = kCallers[steps](route_.address, floats_.data(), integers_.data());
+  if (result) return store(element, *result, &returned);
+  auto status = static_cast<int>(returned);
   if (status == 0 || route_.status == NativeRoute::Status::kNothing) return;
   if (route_.status != NativeRoute::Status::kNumba || status != kNumbaReturnedNone) fail(status);
 }
@@ -212,18 +311,30 @@ Outcome NativeRoute::run(const Frame& frame) {
 void bind_native_route(nb::module_& module) {
   using namespace nb::literals;
   module.attr("MAX_ARGUMENTS") = kMaxArguments;
+  module.attr("MAX_C_ARGUMENTS") = kMaxCArguments;
   module.attr("MAX_FLOAT_ARGUMENTS") = kMaxFloatArguments;
   nb::enum_<NativeArgument::Kind>(module, "ArgumentKind")
       .value("CONSTANT", NativeArgument::Kind::kConstant)
       .value("FLOAT", NativeArgument::Kind::kFloat)
       .value("PORT", NativeArgument::Kind::kPort)
+      .value("VALUE", NativeArgument::Kind::kValue)
+      .value("FLOAT_VALUE", NativeArgument::Kind::kFloatValue)
+      .value("WORK", NativeArgument::Kind::kWork)
+      .value("RESULT", NativeArgument::Kind::kResult)
       .value("COPY", NativeArgument::Kind::kCopy)
       .value("PORT_LIST", NativeArgument::Kind::kPortList)
       .value("STREAM", NativeArgument::Kind::kStream)
       .value("SCRATCH", NativeArgument::Kind::kScratch)
       .value("EXCEPTION", NativeArgument::Kind::kException);
   nb::class_<NativeArgument>(module, "NativeArgument")
-      .def(nb::init<NativeArgument::Kind, intptr_t>(), "kind"_a, "value"_a = 0)
+      .def(
+          "__init__",
+          [](NativeArgument* self, NativeArgument::Kind kind, intptr_t value, std::string in_port,
+             std::string in_c, NativeArgument::Block block) {
+            new (self) NativeArgument{kind, value, Number(in_port), Number(in_c), block};
+          },
+          "kind"_a, "value"_a = 0, "in_port"_a = "i8", "in_c"_a = "i8",
+          "block"_a = NativeArgument::Block())
       .def_ro("kind", &NativeArgument::kind);
   nb::enum_<NativeRoute::Status>(module, "Status")
       .value("NOTHING", NativeRoute::Status::kNothing)

@@ -190,7 +190,11 @@ def takes_float():
             r"inputs\[0\] has dtype float32, but the C function reads float64",
         ),
         (None, {"dtypes": ("f4", "f4")}, "dtypes covers 2 arguments"),
-        (None, {"arguments": lambda x, out: (x, out, 0.5)}, "value 2 .* A float .* cannot go by"),
+        (
+            None,
+            {"arguments": lambda x, out: (x, out, 0.5)},
+            "value 2 .* A float goes by value only",
+        ),
         (None, {"arguments": lambda x, out: (x, out, "L")}, "value 2 .* neither a pointer"),
         (None, {"arguments": lambda x, out: (x, out) * 17}, "34 values, and at most 32"),
         (None, {"arguments": lambda x: (x,)}, "no parameter `out`"),

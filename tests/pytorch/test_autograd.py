@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxcb import CallbackError, torch_callback
+from jaxcb import CallbackError, check, torch_callback
 
 from support import Type, assert_close, raises_in_call, random, run
 from twins import X, assert_like_a_first_call, gradient_of, parameters_of, to_jax, torch, twin_of
@@ -263,3 +263,8 @@ def test_an_input_that_is_changed_in_place_and_then_marked(types):
         return grad((x**3).sum(), x, create_graph=True)[0]
 
     assert_close(jax.jacrev(torch_callback(f, types))(X), jnp.diag(24 * X))
+
+
+def test_check_blames_the_pytorch_code():
+    with pytest.raises(AssertionError, match=r"PyTorch's derivative in x disagrees.* detach\(\)"):
+        check(torch_callback(lambda x: x.detach() * x), X)

@@ -32,8 +32,8 @@ from jaxcb._routes.route import Setting
 _TASK_SECONDS = 0.05
 _TASK_BYTES = 4 * 2**20
 _BYTES_IN_FLIGHT = 256 * 2**20
-# Not every executor says how many workers it has. So the number of tasks in flight grows with the
-# square of the time that the batch has taken: a cluster fills up, and quick elements are soon sent in chunks.
+# Not every executor says how many workers it has. So the tasks in flight grow as the square of the
+# time that the batch has taken: a cluster fills up, and quick elements are soon sent in chunks.
 _CORES = os.cpu_count() or 1
 _FIRST_TASKS, _TASKS_AFTER_A_SECOND, _MOST_TASKS = max(16, 2 * _CORES), 6, 4096
 #: Later tasks leave the job out, and a worker that lacks it says so.

@@ -56,7 +56,9 @@ class ProcessPool(concurrent.futures.Executor):
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for worker in every:
             self._idle.put(worker)
-        self._threads = concurrent.futures.ThreadPoolExecutor(self._max_workers, "jaxcb.ProcessPool")
+        self._threads = concurrent.futures.ThreadPoolExecutor(
+            self._max_workers, "jaxcb.ProcessPool"
+        )
         self._abandoned: weakref.WeakKeyDictionary[Any, threading.Event]
         self._abandoned = weakref.WeakKeyDictionary()
         self._close = functools.partial(_close, self._threads, every, server)

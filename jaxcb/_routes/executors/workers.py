@@ -68,10 +68,15 @@ class _Popen(popen_forkserver.Popen):
             context.set_spawning_popen(None)
         self.sentinel, pipe = server.connect_to_new_process(self._fds)
         # The child learns that this process has let go of it, or has ended, when `pipe` closes.
-        self.finalizer = util.Finalize(self, util.close_fds, (pipe, self.sentinel))
+        self.finalizer = util.Finalize(self, _close, (pipe, self.sentinel))
         with open(pipe, "wb", closefd=False) as file:
             file.write(message.getbuffer())
         self.pid = forkserver.read_signed(self.sentinel)
+
+
+def _close(*descriptors: int) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 def _start(beat: Heartbeat) -> None:
