@@ -97,7 +97,8 @@ void bind_plan(nb::module_& module) {
                 "it in the process that runs it, or use JAX's persistent compilation cache.");
           },
           nb::sig("def __reduce__(self) -> typing.NoReturn"))
-      .def("__call__", &execute_on_arrays, nb::call_guard<nb::gil_scoped_release>(),
+      .def("__call__", &execute_on_arrays, nb::call_guard<nb::gil_scoped_release>(), "arrays"_a,
+           "device_id"_a = 0,
            "Runs on the host address and shape of each port, and returns any error's text.")
       .def("run_nested", &execute_nested_on_arrays, nb::call_guard<nb::gil_scoped_release>(),
            "arrays"_a, "on_device"_a, "The same, as a part of the call that this thread is in.");

@@ -36,6 +36,8 @@ def pytest_configure(config):
     default = "cuda" if jax.default_backend() == "gpu" else "cpu"
     platform = config.option.platform = config.option.platform or default
     jax.config.update("jax_default_device", jax.devices("cuda" if platform == "cuda" else "cpu")[0])
+    if platform == "cuda":  # The tests compare with JAX's products, which would use TF32.
+        jax.config.update("jax_default_matmul_precision", "highest")
     if platform == "via-host":
         via_host.is_needed = lambda call, platform: True
     if platform == "no-gpu":

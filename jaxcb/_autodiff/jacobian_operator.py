@@ -162,20 +162,23 @@ def _size(ports: dict[int, Port]) -> int:
 def _ravel(ports: dict[int, Port], values: Values, batch_rank: int, dtype: Any) -> jax.Array:
     def part(index: int, port: Port) -> jax.Array:
         value = values[index] if index in values else zeros(port, batch_rank)
+        if 0 in port.shape:  # JAX cannot tell where a reshape of nothing leaves a sharded axis.
+            value = zeros(Port(port.name, (0,), dtype), batch_rank)
         return value.astype(dtype).reshape(*value.shape[:batch_rank], math.prod(port.shape))
 
     return flat.join([part(index, port) for index, port in ports.items()])
 
 
 def _unravel(ports: dict[int, Port], vector: jax.Array) -> Values:
+    def shaped(part: jax.Array, port: Port) -> jax.Array:
+        if 0 in port.shape:
+            return flat.placed(zeros(port, vector.ndim - 1), [vector], vector.ndim - 1)
+        part = part if dtypes.is_complex(port.dtype) else part.real
+        return part.astype(port.dtype).reshape(*vector.shape[:-1], *port.shape)
+
     parts = flat.split(vector, (math.prod(port.shape) for port in ports.values()))
-    return {
-        index: (part if dtypes.is_complex(port.dtype) else part.real)
-        .astype(port.dtype)
-        .reshape(*vector.shape[:-1], *port.shape)
-        for (index, port), part in zip(ports.items(), parts, strict=True)
-        if port.is_inexact
-    }
+    pairs = zip(ports.items(), parts, strict=True)
+    return {index: shaped(part, port) for (index, port), part in pairs if port.is_inexact}
 
 
 def _multiply(task: _Task, vectors: Sequence[Any], out: Sequence[Any], residual: Any) -> None:

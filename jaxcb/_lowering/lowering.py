@@ -23,9 +23,21 @@ from jaxcb._primitive import primitive
 
 TARGETS = {"cpu": "jaxcb_cpu", "cuda": "jaxcb_cuda"}
 
-jax.ffi.register_ffi_target(TARGETS["cpu"], _core.cpu_handler, platform="cpu")
+
+def register(name: str, handler: Any, platform: str) -> None:
+    try:
+        jax.ffi.register_ffi_target(name, handler, platform=platform)
+    except jax.errors.JaxRuntimeError as error:
+        raise ImportError(
+            f"jaxcb: this jaxlib refuses its handler ({error}). Build jaxcb against the jaxlib "
+            "that is installed: `pip install scikit-build-core nanobind`, and then in its clone "
+            "`pip install --no-build-isolation --force-reinstall --no-deps .`"
+        ) from error
+
+
+register(TARGETS["cpu"], _core.cpu_handler, "cpu")
 # Under the name "cuda", the registration would stay queued for ever.
-jax.ffi.register_ffi_target(TARGETS["cuda"], _core.cuda_handler, platform="CUDA")
+register(TARGETS["cuda"], _core.cuda_handler, "CUDA")
 
 
 def platform_of(ctx: Any, call: Operation) -> str:
@@ -34,6 +46,11 @@ def platform_of(ctx: Any, call: Operation) -> str:
         raise NotImplementedError(
             f"{call}: a callback cannot be lowered for several platforms ({', '.join(platforms)}) "
             "or exported. Compile the program in the process that runs it."
+        )
+    if platforms[0] != "cpu" and getattr(ctx.jaxpr_eqn_ctx, "compute_type", None) == "device_host":
+        raise NotImplementedError(
+            f'{call}: a callback cannot be inside compute_on("device_host"). Move it out; with '
+            'arrays="numpy" it runs on the host.'
         )
     return str(platforms[0])
 

@@ -18,6 +18,7 @@ from jaxcb._base.dtypes import DType
 from jaxcb._model.functions import PythonFunction
 from jaxcb._model.operation import Call, Port
 from jaxcb._primitive import primitive
+from jaxcb._runtime.context import UNKNOWN_DEVICE
 
 
 def is_needed(call: Call, platform: str) -> bool:
@@ -30,10 +31,10 @@ def is_needed(call: Call, platform: str) -> bool:
 def emit(
     ctx: Any, plan: _core.Plan, call: Call, batch_rank: int, operands: Sequence[Any], token: Any
 ) -> tuple[Sequence[Any], Any]:
-    avals = ctx.avals_out
+    avals, platform = ctx.avals_out, ctx.module_context.platforms[0]
     parts, token = _compat.emit_host_callback(
         ctx.replace(avals_out=[part for aval in avals for part in _part_types(aval)]),
-        functools.partial(_run, plan, call.at_compute_precision(), avals, batch_rank),
+        functools.partial(_run, plan, call.at_compute_precision(), avals, batch_rank, platform),
         operands,
         token,
         has_side_effect=call.callee.has_side_effect,
@@ -44,16 +45,30 @@ def emit(
 
 
 def _run(
-    plan: _core.Plan, call: Call, avals: Sequence[Any], batch_rank: int, *operands: Any
+    plan: _core.Plan,
+    call: Call,
+    avals: Sequence[Any],
+    batch_rank: int,
+    platform: str,
+    *operands: Any,
 ) -> tuple[Any, ...]:
     buffers = host_buffers(call, operands, batch_rank)
-    if failure := plan([(array.ctypes.data, array.shape) for array in buffers]):
+    arrays = [(array.ctypes.data, array.shape) for array in buffers]
+    if failure := plan(arrays, _device_id(call, platform)):
         raise RuntimeError(failure)
     return tuple(
         part
         for output, aval in zip(buffers[len(operands) :], avals, strict=True)
         for part in _split(np.asarray(output, aval.dtype, order="C"))
     )
+
+
+def _device_id(call: Call, platform: str) -> int:
+    """JAX does not tell a host callback which device has called it."""
+    sharding = call.callee.sharding
+    devices = sharding.device_set if sharding else jax.local_devices(backend=platform)
+    device, *others = devices
+    return UNKNOWN_DEVICE if others else int(device.local_hardware_id)
 
 
 def host_buffers(call: Call, operands: Sequence[Any], batch_rank: int) -> list[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -77,7 +78,7 @@ def route_to(
         arguments=[template(node, array, returns.is_watched) for node in given],
         keywords=tuple(map(sys.intern, arguments.keywords if arguments else ())),
         library=library.for_handler,
-        copied=[port in copied for port in ports],
+        copied=[port in copied or _may_be_misaligned(setting, library, port) for port in ports],
         copy=library.copy,
         protect=library.protect,
         copy_back=returns.copy_back,
@@ -111,6 +112,19 @@ def _unused_operands(call: Call, given: Sequence[Node]) -> frozenset[int]:
     used = {call.port_of(slot) for slot in nodes.leaves(Group(tuple(given)))}
     used.update(call.residual.primals if isinstance(call.residual, TakesResidual) else ())
     return frozenset(range(len(call.operands))) - used
+
+
+def _may_be_misaligned(setting: Setting, library: Library, index: int) -> bool:
+    """cuFFT wants real data aligned as complex, and CuPy's FFTs of several axes pass it as it is.
+
+    Every second element of a batch is not, if its size is odd.
+    """
+    call = setting.seen
+    port = (*call.operands, *call.results)[index]
+    if not (library.needs_aligned_reals and setting.loop_rank and port.dtype.kind == "f"):
+        return False
+    has_values = index < len(call.operands) or port.donor is not None
+    return has_values and len(port.shape) > 1 and math.prod(port.shape) % 2 == 1
 
 
 def _watched_by_torch(call: Call) -> frozenset[int]:

@@ -11,6 +11,8 @@ from typing import Any
 
 from jaxcb import _core
 
+UNKNOWN_DEVICE = -1
+
 
 @dataclass(frozen=True)
 class Context:
@@ -18,7 +20,8 @@ class Context:
 
     Attributes:
         platform: "cuda" if the arrays are on a GPU, else "cpu".
-        device_id: XLA's number for the device, within this process.
+        device_id: XLA's number for the device, within this process. Reading it is an error in host
+            code of a process with several accelerators, unless the callback has a `sharding`.
         stream: XLA's `cudaStream_t` as an integer; `None` on the CPU.
         xp: The array module: `numpy`, `cupy` or `torch`. `None` for raw CUDA buffers.
         index: The element's position in the batch; `()` if the function sees the whole batch.
@@ -31,6 +34,20 @@ class Context:
     xp: Any
     index: tuple[int, ...]
     batch_shape: tuple[int, ...]
+
+
+class _Unplaced(Context):
+    def __getattribute__(self, name: str) -> Any:
+        if name == "device_id":
+            raise RuntimeError(
+                "jaxcb.context: device_id is unknown, since JAX does not tell code on the host "
+                "which of several devices has called it. Pin the callback with sharding=, or pass "
+                "jax.lax.axis_index(...) as an argument."
+            )
+        return super().__getattribute__(name)
+
+    def __repr__(self) -> str:
+        return f"Context({self.platform!r}, index={self.index}, batch_shape={self.batch_shape})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +79,8 @@ def context() -> Context:
         )
     at = site.position()
     stream = None if site.platform == "cpu" else _core.current_stream()
-    return Context(site.platform, at.device_id, stream, site.xp, at.index, at.batch_shape)
+    kind = _Unplaced if at.device_id == UNKNOWN_DEVICE else Context
+    return kind(site.platform, at.device_id, stream, site.xp, at.index, at.batch_shape)
 
 
 @contextlib.contextmanager

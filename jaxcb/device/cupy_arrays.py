@@ -15,7 +15,7 @@ from jaxcb._base.dtypes import DType
 from jaxcb._core import ArrayKind, ArrayLibrary, Buffer
 from jaxcb.host.library import Library
 
-#: A batch element can start where cuFFT refuses it, and CuPy's FFTs copy only a view.
+#: A batch element can start where cuFFT refuses it, and CuPy's FFT of one axis copies only a view.
 _FFT_ALIGNMENT = 16
 
 
@@ -75,7 +75,7 @@ class CuPy(Library):
     """Nothing here synchronises. CuPy's pool reuses a block only on the stream that it was
     allocated on, so the function's temporaries are safe without."""
 
-    needs_scope = True
+    needs_scope = needs_aligned_reals = True
 
     def __init__(self, cupy: Any) -> None:
         self.xp = cupy

@@ -93,7 +93,6 @@ void DeviceMemory::copy(void* to, const void* from, size_t bytes) const {
   synchronize();
 }
 
-// The driver has read pageable memory when it returns.
 void DeviceMemory::upload(void* to, const void* from, size_t bytes) const {
   static const DriverFunction<DevicePointer, DevicePointer, size_t, void*> move("cuMemcpyAsync");
   WithoutGil released;  // A copy of pageable memory may wait for the stream.

@@ -21,7 +21,7 @@ class Memory {
   virtual void put(void* data, size_t bytes, uint32_t value) const = 0;
   /// Either side may be host memory. The copy is complete on return.
   virtual void copy(void* to, const void* from, size_t bytes) const = 0;
-  /// It does not wait for the stream. Host memory that it reads may be freed on return.
+  /// It does not wait for the stream. Host memory that it reads must last until that is done.
   virtual void upload(void* to, const void* from, size_t bytes) const = 0;
   virtual void synchronize() const = 0;
   virtual void* allocate(size_t bytes) const = 0;

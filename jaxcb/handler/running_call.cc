@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "jaxcb/handler/numbers.h"
 #include "jaxcb/handler/python_call.h"
 
 namespace jaxcb {
@@ -44,15 +45,24 @@ nb::bytes read_port(size_t port) {
 }
 
 void fill_port(size_t port, nb::bytes pattern) {
-  constexpr size_t kBlockSize = 1 << 16;
+  constexpr size_t kBlockSize = 1 << 16, kLargestByValue = 64;
   size_t size = element().bytes.at(port);
   if (size == 0) return;
   std::string block(pattern.c_str(), pattern.size());
   while (block.size() < std::min(size, kBlockSize)) block += block;
-  for (size_t at = 0; at < size; at += block.size()) {
-    frame().memory.upload(element().data[port] + at, block.data(),
-                          std::min(block.size(), size - at));
+  const Memory& memory = frame().memory;
+  char* data = element().data[port];
+  // The driver takes these words by value, so that a residual's ticket needs no wait.
+  if (frame().on_device && size <= kLargestByValue && size % sizeof(uint32_t) == 0) {
+    for (size_t at = 0; at < size; at += sizeof(uint32_t)) {
+      memory.put(data + at, sizeof(uint32_t), load<uint32_t>(block.data() + at));
+    }
+    return;
   }
+  for (size_t at = 0; at < size; at += block.size()) {
+    memory.upload(data + at, block.data(), std::min(block.size(), size - at));
+  }
+  memory.synchronize();
 }
 
 }  // namespace

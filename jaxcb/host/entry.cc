@@ -141,11 +141,11 @@ XLA_FFI_Error* cpu_handler(XLA_FFI_CallFrame* call_frame) {
   });
 }
 
-Outcome execute_on_arrays(Plan& plan, HostArrays arrays) {
+Outcome execute_on_arrays(Plan& plan, HostArrays arrays, int32_t device_id) {
   Buffers buffers(plan, arrays);
   GradualUnderflow float_mode;
   return execute({plan, buffers.from(0), buffers.from(plan.num_operands), kHostMemory, nullptr,
-                  make_views, false, 0, nullptr, std::nullopt});
+                  make_views, false, device_id, nullptr, std::nullopt});
 }
 
 Outcome execute_nested_on_arrays(Plan& plan, HostArrays arrays, bool on_device) {

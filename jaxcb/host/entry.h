@@ -13,7 +13,7 @@ XLA_FFI_Error* cpu_handler(XLA_FFI_CallFrame* call);
 using HostArrays = std::vector<std::pair<uintptr_t, std::vector<int64_t>>>;
 
 /// Runs a plan without XLA. Call without the GIL.
-Outcome execute_on_arrays(Plan& plan, HostArrays arrays);
+Outcome execute_on_arrays(Plan& plan, HostArrays arrays, int32_t device_id);
 
 /// The same within the frame that this thread is running, whose threads, stream and run it shares.
 /// A plan for that frame's device gets copies of the arrays there.

@@ -18,6 +18,8 @@ class Library:
     xp: Any = np
     for_handler = ArrayLibrary(ArrayKind.NUMPY)
     needs_scope = False
+    #: Whether its FFTs fail on real numbers that are not aligned as complex ones.
+    needs_aligned_reals = False
     can_copy = True
     #: How a user of the library spells a copy.
     copy_method = ".copy()"

@@ -150,3 +150,22 @@ def test_the_extension_links_no_cuda():
     libraries = [line.split()[0] for line in run_script(code).strip().splitlines()]
     assert "libc.so.6" in libraries
     assert not [name for name in libraries if name.startswith(("libcu", "libnv"))]
+
+
+def test_a_call_that_is_offloaded_to_the_host_is_refused():
+    compile_for_cuda("""
+    from jax.experimental.compute_on import compute_on
+    f = jaxcb.buffer_callback(lambda x, out: None)
+
+    def inside(x):
+        with compute_on("device_host"):
+            return f(x)
+
+    for program in (inside, compute_on("device_host")(jax.jit(f)), lambda x: f(x) + inside(x)):
+        try:
+            compiled(program, (4,))
+        except NotImplementedError as error:
+            assert "Move it out" in str(error)
+        else:
+            raise AssertionError(program)
+    """)

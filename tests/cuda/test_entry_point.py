@@ -1,5 +1,6 @@
 import importlib
 import sys
+import warnings
 import weakref
 
 import jax
@@ -314,3 +315,37 @@ def test_arrays_are_reused_only_if_cupy_lets_them_move(movable, monkeypatch, cup
     assert library._can_move is (movable is None)
     with raises_in_call(CallbackError, "kept a reference to x"):
         run(buffer_callback(lambda x, out: kept.append(x[1:])), x)
+
+
+def test_which_calls_synchronise(driver):
+    """docs/gpus.md lists the cases."""
+
+    def fails(x, out):
+        raise ValueError
+
+    def with_rule(declare):
+        declare(f := buffer_callback(copy))
+        return jax.grad(lambda x: f(x).sum())
+
+    def residual(f):
+        f.def_fwd(lambda x, out: copy(x, out))
+        f.def_vjp(lambda primals, cotangent, residual: cotangent)
+
+    def count(function, size=3):
+        program, x = jax.jit(function), random(size)
+        with warnings.catch_warnings(action="ignore"):
+            run(program, x)
+            before = driver.count_synchronizations()
+            run(program, x)
+        return driver.count_synchronizations() - before
+
+    assert count(jax.vmap(buffer_callback(copy))) == 0
+    assert count(buffer_callback(lambda x: -x)) == 0
+    assert count(buffer_callback(lambda u: None, inplace="u")) == 0
+    assert count(buffer_callback(copy, nan_on=ValueError), 100) == 0
+    assert count(with_rule(lambda f: f.def_vjp(lambda primals, cotangent: cotangent))) == 0
+    assert count(with_rule(residual)) == 1
+    assert count(with_rule(lambda f: f.def_finite_difference())) > 0
+    assert count(buffer_callback(fails, nan_on=ValueError), 100) > 0
+    with jaxcb.debug():
+        assert count(buffer_callback(copy)) > 0

@@ -65,6 +65,6 @@ def test_an_operator_with_an_empty_argument_on_an_explicit_mesh(jacobian):
     matrices = 2 * np.eye(3, dtype="f4"), np.ones((3, 0), "f4")
     f.def_value_and_jacobian(lambda x, empty: (2 * x, matrices), wrt=("x", "empty"), operator=True)
     with jax.set_mesh(jax.make_mesh((4,), ("i",))):
-        x, empty = jax.device_put((random((4, 3)), random((4, 0))), P("i"))
+        x, empty = jax.device_put((random((4, 3)), random((4, 2, 0))), P("i"))
         found = jax.jit(jax.vmap(jacobian(f, (0, 1))))(x, empty)
-        assert_close(found, tuple(np.stack([matrix] * 4) for matrix in matrices))
+        assert_close(found, (np.stack([matrices[0]] * 4), np.ones((4, 3, 2, 0), "f4")))

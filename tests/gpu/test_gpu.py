@@ -236,11 +236,20 @@ def test_work_queued_on_pytorchs_default_stream_is_visible():
         assert (program(x) == step).all()
 
 
-@pytest.mark.parametrize("name", ["rfft", pytest.param("rfft2", marks=pytest.mark.real_gpu)])
+@pytest.mark.parametrize("name", ["rfft", "rfft2"])
 def test_an_fft_of_batch_elements_that_are_misaligned(name):
     f = buffer_callback(lambda x: getattr(cupy.fft, name)(x), jax.ShapeDtypeStruct((3, 4), "c8"))
     x = random((3, 3, 7))
     assert_close(jax.vmap(f)(x), getattr(jnp.fft, name)(x), rtol=1e-4)
+
+
+def test_an_fft_of_several_axes_of_an_argument_that_is_updated():
+    def step(u):
+        u += cupy.fft.rfft2(u)[0, 0].real
+
+    x = random((3, 3, 7))
+    found = jax.vmap(buffer_callback(step, inplace="u"))(x)
+    assert_close(found, x + x.sum((1, 2), keepdims=True), rtol=1e-4)
 
 
 def test_a_native_function_launches_on_xlas_stream(slow_increment):

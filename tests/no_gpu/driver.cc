@@ -32,6 +32,19 @@ std::atomic<int> waits_for_default_stream;
 thread_local int pushed_contexts;
 thread_local void* recorded_on;
 
+/// The driver may read pageable memory until the stream has been waited for.
+thread_local bool is_reading_host;
+thread_local const XLA_FFI_CallFrame* current_call;
+
+bool is_in_buffer(const void* address, void** buffers, int64_t count) {
+  return std::any_of(buffers, buffers + count, [&](void* pointer) {
+    auto* buffer = static_cast<XLA_FFI_Buffer*>(pointer);
+    size_t bytes = buffer->dtype == XLA_FFI_DataType_F32 ? 4 : 16;  // At most, for the others.
+    for (int64_t axis = 0; axis < buffer->rank; ++axis) bytes *= buffer->dims[axis];
+    return (uintptr_t)address - (uintptr_t)buffer->data < bytes;
+  });
+}
+
 int check_stream(void* stream) { return stream == current_stream ? 0 : kInvalid; }
 
 // A wait with the GIL held can deadlock two devices.
@@ -64,7 +77,10 @@ XLA_FFI_Error* with_stream(XLA_FFI_CallFrame* call) {
   api.XLA_FFI_Stream_Get = get_stream;
   XLA_FFI_CallFrame frame = *call;
   frame.api = &api;
+  const XLA_FFI_CallFrame* outer_call = std::exchange(current_call, call);
   XLA_FFI_Error* error = cuda_entry(&frame);
+  strays += std::exchange(is_reading_host, false);
+  current_call = outer_call;
   current_stream = outer;
   return error;
 }
@@ -137,6 +153,8 @@ int cuStreamWaitEvent(void* stream, void*, unsigned) {
 
 int cuMemcpyAsync(void* to, const void* from, size_t bytes, void* stream) {
   std::memcpy(to, from, bytes);
+  is_reading_host |= !is_in_buffer(from, current_call->args.args, current_call->args.size) &&
+                     !is_in_buffer(from, current_call->rets.rets, current_call->rets.size);
   return check_blocking(stream);
 }
 
@@ -154,6 +172,7 @@ int cuMemFreeAsync(void* block, void* stream) {
 
 int cuStreamSynchronize(void* stream) {
   ++synchronizations;
+  is_reading_host = false;
   return check_blocking(stream);
 }
 

@@ -77,7 +77,7 @@ class Blas(_Library):
 
 
 class Fft(_Library):
-    """What CuPy calls of its module `cufft` for a transform along one axis."""
+    """What CuPy calls of `cufft` for a transform along one axis, or a real one along all."""
 
     CUFFT_FORWARD, CUFFT_INVERSE = -1, 1
     # The dtypes of the input and the result.
@@ -88,6 +88,8 @@ class Fft(_Library):
         super().__init__(runtime)
         self.Plan1d = functools.partial(_Plan, self._note_work)
         self.Plan1d._create = self.Plan1d  # From CuPy 14.3 on.
+        self.PlanNd = functools.partial(_PlanNd, self._note_work)
+        self.PlanNd._create = self.PlanNd
 
     def get_current_plan(self):
         return None
@@ -106,8 +108,7 @@ class _Plan:
         return cupy.empty((*a.shape[:-1], size), self._dtypes[1])
 
     def fft(self, a, out, direction):
-        if a.data.ptr % np.dtype(self._dtypes[0].upper()).itemsize:
-            raise RuntimeError("CUFFT_INVALID_VALUE: the input is not aligned as a complex number")
+        _refuse_misaligned(a, self._dtypes)
         self._note_work()
         if self._dtypes[0].islower():
             _on_host(out)[...] = np.fft.rfft(_on_host(a))
@@ -116,6 +117,31 @@ class _Plan:
         else:
             inverse = np.fft.irfft if self._dtypes[1].islower() else np.fft.ifft
             _on_host(out)[...] = inverse(_on_host(a), self._size, norm="forward")
+
+
+class _PlanNd:
+    gpus = work_area = None
+
+    def __init__(self, note_work, shape, *layout):
+        self._note_work, self.shape = note_work, tuple(shape)
+        self._dtypes = next(part for part in layout if isinstance(part, str) and len(part) == 2)
+
+    def get_output_array(self, a, order="C"):
+        import cupy
+
+        return cupy.empty((*a.shape[:-1], a.shape[-1] // 2 + 1), self._dtypes[1])
+
+    def fft(self, a, out, direction):
+        assert self._dtypes[0].islower()
+        assert self.shape == a.shape
+        _refuse_misaligned(a, self._dtypes)
+        self._note_work()
+        _on_host(out)[...] = np.fft.rfftn(_on_host(a))
+
+
+def _refuse_misaligned(a, dtypes):
+    if a.data.ptr % np.dtype(dtypes[0].upper()).itemsize:
+        raise RuntimeError("CUFFT_INVALID_VALUE: the input is not aligned as a complex number")
 
 
 def install(runtime):

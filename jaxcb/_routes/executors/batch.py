@@ -63,7 +63,7 @@ class Batch:
             sum(e.nbytes for port, e in enumerate(job.extents) if job.is_divided(port)), 1
         )
         self._bytes_in_flight = 0
-        self._chunk, self._finished = 1, 0
+        self._chunk, self._least_chunk, self._finished = 1, 1, 0
         self._began = time.perf_counter()
         #: The workers that the job is still to be sent for, and the tasks that are taking it.
         self._uninformed: list[Hashable] = list(range(_FIRST_CARRIERS))
@@ -125,7 +125,9 @@ class Batch:
 
     def _next_elements(self) -> range | None:
         count, seconds = len(self._in_flight), time.perf_counter() - self._began
-        first = 2 * self._pool.workers if self._pool and self._pool.workers else _FIRST_TASKS
+        first = _FIRST_TASKS
+        if self._pool and self._pool.workers:  # Other pools have the next tasks waiting.
+            first = self._pool.workers * (1 if self._pool.names_losses else 2)
         most = min(first + _TASKS_AFTER_A_SECOND * seconds**2, _MOST_TASKS)
         is_large = self._bytes_in_flight >= _BYTES_IN_FLIGHT and count > _CORES
         if count >= (1 if self._call.callee.ordered else most) or is_large:
@@ -135,7 +137,8 @@ class Batch:
         if self._call.callee.has_side_effect and self._pool and self._pool.names_losses:
             return self._unsent[:1] or None  # What a lost task has done cannot be done again.
         # The last tasks are smaller, so that the workers finish together.
-        size = min(self._chunk, _TASK_BYTES // self._element_bytes, len(self._unsent) // _CORES)
+        share = max(len(self._unsent) // _CORES, self._least_chunk)
+        size = min(self._chunk, _TASK_BYTES // self._element_bytes, share)
         return self._unsent[: size or 1] or None
 
     def _collect(self) -> None:
@@ -200,6 +203,7 @@ class Batch:
         # A few quick elements may be followed by slow ones, so chunks grow by steps.
         fitting = int(_TASK_SECONDS * count / max(outcome.seconds, 1e-9))
         self._chunk = max(min(fitting, 16 * self._finished), 1)
+        self._least_chunk = fitting // 16
 
     def _lose(self, pool: Pool, error: Exception, futures: list[Future[Any]]) -> None:
         """Cancelling them could stop a pool half way through ending its workers."""

@@ -24,6 +24,7 @@ import loky
 from jaxcb._routes.executors.heartbeat import Heartbeat, LateWorker, LostWorker
 
 _POLL_SECONDS = 0.05
+_LIBC = ctypes.CDLL(None)
 #: Waits for the end of its standard input, and then ends its process group.
 _REAPER = "exec 3<&0; (read line <&3; kill -9 0) &"
 
@@ -96,7 +97,7 @@ def _run(work: Callable[[], Any], has_members: bool) -> Any:
     finally:
         beat.end()
         # A worker never exits in the way that would write these out.
-        ctypes.CDLL(None).fflush(None)
+        _LIBC.fflush(None)
         sys.stdout.flush()
 
 
