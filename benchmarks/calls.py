@@ -35,6 +35,10 @@ def cases() -> Iterator[Case]:
     runs = {name: in_python_loop(jax.jit(f), x, counts[name]) for name, f in small.items()}
     yield Case("one jitted call", runs, -x, counts=counts)
 
+    executables = {name: jax.jit(f).lower(x).compile() for name, f in small.items()}
+    runs = {name: in_python_loop(f, x, counts[name]) for name, f in executables.items()}
+    yield Case("one call after .lower().compile()", runs, -x, counts=counts)
+
     counts = dict.fromkeys(small, 2001) | {PURE: 5}
     runs = {name: in_python_loop(f, x, counts[name]) for name, f in small.items()}
     yield Case("one eager call", runs, -x, counts=counts)

@@ -121,10 +121,12 @@ def _may_be_misaligned(setting: Setting, library: Library, index: int) -> bool:
     """
     call = setting.seen
     port = (*call.operands, *call.results)[index]
-    if not (library.needs_aligned_reals and setting.loop_rank and port.dtype.kind == "f"):
+    is_kernel = getattr(call.callee.function, "spreads_out", False)
+    if is_kernel or not (library.needs_aligned_reals and setting.loop_rank):
         return False
     has_values = index < len(call.operands) or port.donor is not None
-    return has_values and len(port.shape) > 1 and math.prod(port.shape) % 2 == 1
+    is_odd = len(port.shape) > 1 and math.prod(port.shape) % 2 == 1
+    return has_values and is_odd and port.dtype.kind == "f"
 
 
 def _watched_by_torch(call: Call) -> frozenset[int]:

@@ -59,12 +59,11 @@ def test_operators_that_overwrite_their_directions(jacobian, copy_inputs):
     assert_close(jacobian(f, (0, 1))(random(3), random(3)), (2 * jnp.eye(3),) * 2)
 
 
-@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
-def test_an_operator_with_an_empty_argument_on_an_explicit_mesh(jacobian):
+def test_an_operator_with_an_empty_argument_on_an_explicit_mesh():
     f = buffer_callback(lambda x, empty: 2 * x, "x")
     matrices = 2 * np.eye(3, dtype="f4"), np.ones((3, 0), "f4")
     f.def_value_and_jacobian(lambda x, empty: (2 * x, matrices), wrt=("x", "empty"), operator=True)
     with jax.set_mesh(jax.make_mesh((4,), ("i",))):
         x, empty = jax.device_put((random((4, 3)), random((4, 2, 0))), P("i"))
-        found = jax.jit(jax.vmap(jacobian(f, (0, 1))))(x, empty)
-        assert_close(found, (np.stack([matrices[0]] * 4), np.ones((4, 3, 2, 0), "f4")))
+        assert_close(jax.jvp(jax.vmap(f), (x, empty), (x, empty))[1], 2 * x)
+        assert_close(jax.vjp(jax.vmap(f), x, empty)[1](x), (2 * x, empty))

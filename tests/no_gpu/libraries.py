@@ -86,10 +86,9 @@ class Fft(_Library):
 
     def __init__(self, runtime):
         super().__init__(runtime)
-        self.Plan1d = functools.partial(_Plan, self._note_work)
-        self.Plan1d._create = self.Plan1d  # From CuPy 14.3 on.
-        self.PlanNd = functools.partial(_PlanNd, self._note_work)
-        self.PlanNd._create = self.PlanNd
+        # CuPy 14.3 makes its plans with `_create`.
+        members = {"_note_work": self._note_work, "_create": classmethod(type.__call__)}
+        self.Plan1d, self.PlanNd = (type("Plan", (kind,), members) for kind in (_Plan, _PlanNd))
 
     def get_current_plan(self):
         return None
@@ -98,8 +97,8 @@ class Fft(_Library):
 class _Plan:
     gpus = work_area = None
 
-    def __init__(self, note_work, size, dtypes, batch, devices):
-        self._note_work, self._size, self._dtypes = note_work, size, dtypes
+    def __init__(self, size, dtypes, batch, devices):
+        self._size, self._dtypes = size, dtypes
 
     def get_output_array(self, a):
         import cupy
@@ -122,8 +121,8 @@ class _Plan:
 class _PlanNd:
     gpus = work_area = None
 
-    def __init__(self, note_work, shape, *layout):
-        self._note_work, self.shape = note_work, tuple(shape)
+    def __init__(self, shape, *layout):
+        self.shape = tuple(shape)
         self._dtypes = next(part for part in layout if isinstance(part, str) and len(part) == 2)
 
     def get_output_array(self, a, order="C"):
