@@ -65,7 +65,7 @@ def cases() -> Iterator[Case]:
         yield Case(title, runs, [*map(simulate, np.asarray(x))], len(x), "ms", cores=CORES)
 
 
-def pool_cases() -> Iterator[Case]:
+def pool_cases(*, crashes: bool) -> Iterator[Case]:
     """`ProcessPool` beside loky's pool, each as the executor of the same callback."""
 
     def member(x: Any) -> Any:
@@ -77,8 +77,9 @@ def pool_cases() -> Iterator[Case]:
     batches = {
         "40 quick members": np.ones(40, np.float32),
         "100,000 quick members": np.ones(100_000, np.float32),
-        "40 quick members, of which 4 exit": stopping,
     }
+    if crashes:
+        batches = {"40 quick members, of which 4 exit": stopping}
     with jaxcb.ProcessPool(2) as pool, warnings.catch_warnings(action="ignore"):
         options: dict[str, Any] = {"signature": "()->()", "nan_on": BrokenExecutor}
         programs = {

@@ -52,7 +52,8 @@ def run_on_cpu(parts: list[str], rounds: int, plot: str | None) -> None:
         if part in parts:
             compare(importlib.import_module(module).cases(), rounds)
     if "pools" in parts:
-        compare(importlib.import_module("cores").pool_cases(), min(rounds, 5))
+        compare(importlib.import_module("cores").pool_cases(crashes=False), rounds)
+        compare(importlib.import_module("cores").pool_cases(crashes=True), 1)
     if "differences" in parts:
         importlib.import_module("black_boxes").report(rounds)
         importlib.import_module("black_boxes").report_errors()

@@ -32,12 +32,13 @@ def trace_call(
     given = (*args, *kwargs.values())
     avals = [value.aval for value in given if isinstance(value, jax.core.Tracer)]
     if len(avals) == len(given) and not callable(declaration.result_shape_dtypes):
-        settings = dtypes.is_x64(), dtypes.allows_wide(), jax.sharding.get_abstract_mesh()
-        key = (rules, *settings, *kwargs, *avals)
+        key = (rules, dtypes.settings(), jax.sharding.get_abstract_mesh(), *kwargs, *avals)
         known = declaration.described.get(key, list, is_plain=False)
         if known:
             bind, order, returned = known[0]
-            return nodes.realize(returned, (), bind(*[given[place] for place in order]))
+            outputs = bind(*map(given.__getitem__, order))
+            is_one = type(returned) is Output
+            return outputs[returned.index] if is_one else nodes.realize(returned, (), outputs)
 
     arguments, leaves = flatten(declaration, args, kwargs)
     split = _split(declaration, arguments, leaves)

@@ -137,7 +137,7 @@ class Batch:
         if self._call.callee.has_side_effect and self._pool and self._pool.names_losses:
             return self._unsent[:1] or None  # What a lost task has done cannot be done again.
         # The last tasks are smaller, so that the workers finish together.
-        share = max(len(self._unsent) // _CORES, self._least_chunk)
+        share = max(len(self._unsent) // (2 * _CORES), self._least_chunk)
         size = min(self._chunk, _TASK_BYTES // self._element_bytes, share)
         return self._unsent[: size or 1] or None
 

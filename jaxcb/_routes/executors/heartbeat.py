@@ -6,7 +6,7 @@ import math
 import multiprocessing.sharedctypes
 import time
 from concurrent.futures import BrokenExecutor
-from typing import ClassVar
+from typing import Any, ClassVar
 
 
 class LostWorker(BrokenExecutor):
@@ -29,10 +29,11 @@ class Heartbeat:
     own: ClassVar[Heartbeat | None] = None
 
     def __init__(self) -> None:
-        self._slots = multiprocessing.sharedctypes.RawArray("d", 3)
+        self._slots: Any = multiprocessing.sharedctypes.RawArray("d", 3)
         self.reset()
 
     def adopt(self, pid: int) -> None:
+        self._slots = memoryview(self._slots).cast("B").cast("d")  # It is quicker to write.
         self._slots[_PID], Heartbeat.own = pid, self
 
     def reset(self) -> None:
@@ -42,7 +43,9 @@ class Heartbeat:
         self._slots[_ELEMENT] = _LOADING
 
     def begin(self, element: int) -> None:
-        self._slots[_BEGAN], self._slots[_ELEMENT] = time.monotonic(), element
+        slots = self._slots
+        slots[_BEGAN] = time.monotonic()
+        slots[_ELEMENT] = element
 
     def end(self) -> None:
         self._slots[_BEGAN] = math.inf

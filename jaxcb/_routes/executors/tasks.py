@@ -124,7 +124,7 @@ class _TaskClient(Client):
         super().__init__(call)
         self._running = running
         if beat is not None:
-            self.before_call = lambda: beat.begin(running.element())
+            self.before_call = lambda: beat.begin(running.start + _core.current_position()[0][0])
 
     def position(self) -> Position:
         return self._running.job.position(self._running.element())
