@@ -79,6 +79,7 @@ def _call_jvp(
         jacobian.record if jacobian and isinstance(jacobian.record, ForwardPass) else None,
     ]
     point = Point(call, operands, batch_rank, next(filter(None, forward_passes), None))
+    point.name = call.callee.name
     members = Members.at(point) if call.callee.nan_on else None
 
     def derivative(tangents: Values) -> Values:

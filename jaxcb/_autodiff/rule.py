@@ -41,6 +41,8 @@ class Point:
         """`forward_pass` runs in the call's place, and gives more results after the call's."""
         self.call, self.operands, self.batch_rank = call, operands, batch_rank
         self.forward_pass = forward_pass or call
+        #: What `jax.checkpoint`'s policies know its outputs by.
+        self.name: str | None = None
         self.computed: dict[Operation, Sequence[Any]] = {}
         #: The forward pass that each deferred rule belongs to, if it has one.
         self.passes: dict[Rule, ForwardPass] = {}
@@ -50,7 +52,7 @@ class Point:
     def outputs(self, operation: Operation) -> Sequence[jax.Array]:
         if operation not in self.computed:
             self.computed[operation] = [
-                checkpoint_name(x, self.call.callee.name) if isinstance(x, jax.core.Tracer) else x
+                checkpoint_name(x, self.name) if self.name and isinstance(x, jax.core.Tracer) else x
                 for x in primitive.bind(operation, self.operands, self.batch_rank)
             ]
         return self.computed[operation]

@@ -18,7 +18,7 @@ constexpr size_t kMaxFloatArguments = 8;
 
 /// A work array of up to this size gets its first values back before each call.
 constexpr size_t kLargestReset = size_t{1} << 16;
-constexpr size_t kAlignment = 64;
+constexpr size_t kWorkAlignment = 64;
 
 /// One argument of a machine-code function, as wide as a register.
 struct NativeArgument {
@@ -58,7 +58,7 @@ class Workspace {
     const NativeArgument::Block& block = argument.block;
     auto& copy = copies_[block];
     if (!copy) {
-      copy.reset(new char[block.second + kAlignment]);
+      copy.reset(new char[block.second + kWorkAlignment]);
       fill(block, copy);
     }
     return start(block, copy) + (static_cast<uintptr_t>(argument.value) - block.first);
@@ -68,7 +68,7 @@ class Workspace {
   using Copy = std::unique_ptr<char[]>;
 
   static char* start(const NativeArgument::Block& block, const Copy& copy) {
-    return copy.get() + (block.first - reinterpret_cast<uintptr_t>(copy.get())) % kAlignment;
+    return copy.get() + (block.first - reinterpret_cast<uintptr_t>(copy.get())) % kWorkAlignment;
   }
   static void fill(const NativeArgument::Block& block, const Copy& copy) {
     std::memcpy(start(block, copy), reinterpret_cast<const void*>(block.first), block.second);

@@ -28,7 +28,7 @@ def test_importing_after_the_backend_has_started():
 def test_public_names():
     names = (
         "buffer_callback pure_callback native_callback BufferCallback Buffer context memoize check "
-        "debug original_errors CallbackError torch_callback"
+        "debug original_errors CallbackError torch_callback ProcessPool"
     )
     assert sorted(jaxcb.__all__) == sorted(names.split())
     assert all(getattr(jaxcb, name).__doc__ for name in jaxcb.__all__)

@@ -66,4 +66,6 @@ def test_an_operator_with_an_empty_argument_on_an_explicit_mesh():
     with jax.set_mesh(jax.make_mesh((4,), ("i",))):
         x, empty = jax.device_put((random((4, 3)), random((4, 2, 0))), P("i"))
         assert_close(jax.jvp(jax.vmap(f), (x, empty), (x, empty))[1], 2 * x)
-        assert_close(jax.vjp(jax.vmap(f), x, empty)[1](x), (2 * x, empty))
+        found, nothing = jax.vjp(jax.vmap(f), x, empty)[1](x)
+        assert_close(found, 2 * x)
+        assert nothing.shape == empty.shape
