@@ -50,6 +50,12 @@ def _optional(path: str) -> Any:
 _TRACES, _DISABLE_JIT = map(_optional, ("jax._src.core.trace_ctx", "jax._src.config.disable_jit"))
 
 
+def is_offloaded_to_host() -> bool:
+    """Whether the equation that is being lowered is inside `compute_on("device_host")`."""
+    setting = _optional("jax._src.config.compute_on_context_manager")
+    return setting is not None and bool(setting.value == "device_host")
+
+
 def is_eager() -> bool:
     """Whether no transformation is active, and `jit` would compile and run a function."""
     if _TRACES is not None and _DISABLE_JIT is not None:  # The public way is three times slower.

@@ -47,7 +47,7 @@ def platform_of(ctx: Any, call: Operation) -> str:
             f"{call}: a callback cannot be lowered for several platforms ({', '.join(platforms)}) "
             "or exported. Compile the program in the process that runs it."
         )
-    if platforms[0] != "cpu" and getattr(ctx.jaxpr_eqn_ctx, "compute_type", None) == "device_host":
+    if platforms[0] != "cpu" and _compat.is_offloaded_to_host():
         raise NotImplementedError(
             f'{call}: a callback cannot be inside compute_on("device_host"). Move it out; with '
             'arrays="numpy" it runs on the host.'

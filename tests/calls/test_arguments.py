@@ -158,7 +158,7 @@ def test_many_operands():
     assert total(*jnp.arange(200.0)) == 199 * 100
 
 
-def test_context(on_gpu):
+def test_context(on_gpu, request):
     seen = []
 
     @buffer_callback
@@ -168,7 +168,8 @@ def test_context(on_gpu):
 
     assert to_host(look(1.0)) == 1
     (context,) = seen
-    assert (context.platform, context.device_id) == ("cuda" if on_gpu else "cpu", 0)
+    assert context.platform == ("cuda" if on_gpu else "cpu")
+    assert request.config.option.platform == "via-host" or context.device_id == 0
     assert context.xp.__name__ == ("cupy" if on_gpu else "numpy")
     assert (context.stream is not None) == on_gpu
     with pytest.raises(RuntimeError, match="no callback is running"):

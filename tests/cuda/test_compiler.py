@@ -154,14 +154,17 @@ def test_the_extension_links_no_cuda():
 
 def test_a_call_that_is_offloaded_to_the_host_is_refused():
     compile_for_cuda("""
+    import inspect
     from jax.experimental.compute_on import compute_on
     f = jaxcb.buffer_callback(lambda x, out: None)
 
-    def inside(x):
-        with compute_on("device_host"):
-            return f(x)
+    if "out_memory_spaces" in inspect.signature(compute_on).parameters:
+        space = jax.memory.Space.Device
+        inside = compute_on(f, compute_type="device_host", out_memory_spaces=space)
+    else:
+        inside = compute_on("device_host")(jax.jit(f))
 
-    for program in (inside, compute_on("device_host")(jax.jit(f)), lambda x: f(x) + inside(x)):
+    for program in (inside, lambda x: f(x) + inside(x)):
         try:
             compiled(program, (4,))
         except NotImplementedError as error:

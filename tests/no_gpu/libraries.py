@@ -90,6 +90,9 @@ class Fft(_Library):
         members = {"_note_work": self._note_work, "_create": classmethod(type.__call__)}
         self.Plan1d, self.PlanNd = (type("Plan", (kind,), members) for kind in (_Plan, _PlanNd))
 
+    def _get_output_shape_and_dtype(self, a, dtypes, axis, size):
+        return (*a.shape[:-1], size), dtypes[1]
+
     def get_current_plan(self):
         return None
 
