@@ -20,9 +20,8 @@ def test_the_device_of_host_code_is_right_or_an_error(monkeypatch):
     def where(x):
         return np.float32(jaxcb.context().device_id + len(jaxcb.context().index))
 
-    device = jax.devices()[2]
-    pinned = jaxcb.buffer_callback(where, sharding=jax.sharding.SingleDeviceSharding(device))
-    assert pinned(jax.device_put(1.0, device)) == 2
+    x = jax.device_put(1.0, jax.devices()[2])
+    assert jaxcb.buffer_callback(where, sharding=x.sharding)(x) == 2
     with raises_in_call(RuntimeError, "device_id is unknown.* sharding="):
         run(jaxcb.buffer_callback(where), 1.0)
 

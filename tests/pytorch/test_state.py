@@ -460,6 +460,7 @@ def test_a_compiled_module_in_both_modes(compiler):
 
 def test_a_compiled_module_is_not_compiled_for_each_call():
     graphs = []
+    torch.compiler.reset()  # Other tests may have used up the limit on compilations.
     module = torch.compile(Hooks().linear, backend=lambda graph, _: graphs.append(1) or graph)
     net = torch_callback(module)
     for shift in range(4):
