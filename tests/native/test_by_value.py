@@ -3,6 +3,7 @@
 import concurrent.futures
 import ctypes
 import ctypes.util
+import os
 import subprocess
 from ctypes import c_bool, c_char, c_double, c_float, c_int, c_int8, c_int64, c_uint8, c_void_p
 
@@ -55,7 +56,7 @@ float through_struct(float x, volatile float** holder) {{
 @pytest.fixture(scope="module")
 def c(tmp_path_factory):
     path = tmp_path_factory.mktemp("by_value") / "numbers.so"
-    command = ["cc", "-O2", "-shared", "-fPIC", "-xc", "-o", path, "-"]
+    command = [os.environ.get("CXX", "c++"), "-O2", "-shared", "-fPIC", "-xc", "-o", path, "-"]
     subprocess.run(command, input=SOURCE, text=True, check=True)
 
     def declared(name, returns, *parameters):
