@@ -24,9 +24,6 @@ import numpy as np
 import torch
 from torch.jit import _script
 
-#: In bytes. Up to this size, an array that a module holds is copied in case it is changed.
-SMALL = 2**16
-
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, collections.deque, set)
 _NAMESPACES = (
@@ -178,8 +175,8 @@ class PrivateCopy:
         return twin
 
     def _values(self, value: Any) -> Any:
-        """For an array or a generator."""
-        if getattr(value, "nbytes", 0) > SMALL:
+        """For an array or a generator. No watch can see a write to those."""
+        if isinstance(value, np.ndarray) and not value.flags.writeable:
             return value
         self.is_reusable = False
         return self._noted(value, copy.deepcopy(value))

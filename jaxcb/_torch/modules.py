@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from jaxcb._base.errors import CallbackError
-from jaxcb._torch.copying import SMALL
 from jaxcb._torch.habits import Habits
 from jaxcb._torch.origins import RANDOM, SETUP, Refusal
 from jaxcb._torch.tensors import address_of, is_same, over
@@ -18,6 +17,8 @@ from jaxcb._torch.twins import Twin
 from jaxcb._torch.watch import Watch
 from jaxcb._torch.weights import Weight, check_names, memory_of
 
+#: In bytes. Up to this size, a tensor that a module holds is copied in case it is changed.
+_SMALL = 2**16
 _NORMALISATIONS = torch.nn.modules.batchnorm._NormBase
 
 
@@ -94,7 +95,7 @@ class ModuleCall:
             storage, is_parameter = own.untyped_storage(), id(own) in parameters
             if id(storage) not in known:
                 key = "own", len(known)
-                is_likely = storage.nbytes() <= SMALL and (habits.reads_values or not is_parameter)
+                is_likely = storage.nbytes() <= _SMALL and (habits.reads_values or not is_parameter)
                 is_copied = is_likely or key in habits.written or (watch and watch.copies_all)
                 known[id(storage)] = key, storage.clone() if is_copied else None
             key, separate = known[id(storage)]

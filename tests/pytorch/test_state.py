@@ -504,3 +504,25 @@ def test_an_edit_between_calls_is_seen(kind):
     EDITS[kind](module)
     assert_close(net({}, X), to_jax(module(torch.tensor(X))))
     assert not np.allclose(net({}, X), before)
+
+
+@declared_or_not
+def test_a_large_numpy_array_is_copied_unless_it_is_read_only(types):
+    shared = []
+
+    class Tables(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.counts, self.table = np.zeros(2**14), np.ones(2**14)
+            self.table.flags.writeable = False
+
+        def forward(self, x):
+            self.counts += 1
+            shared.append(self.table.ctypes.data)
+            return x * float(self.counts[0])
+
+    module = Tables()
+    net = torch_callback(module, types)
+    assert_close([net({}, X), net({}, X)], [X, X])
+    assert not module.counts.any()
+    assert set(shared) == {module.table.ctypes.data}
