@@ -63,6 +63,13 @@ def is_eager() -> bool:
     return type(find_top_trace(())) is _EAGER_TRACE and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
 
+def type_settings() -> tuple[Any, ...]:
+    """The settings that the types of a call depend on, besides its arguments."""
+    config: Any = jax.config
+    mesh = jax.sharding.get_abstract_mesh()
+    return config.jax_enable_x64, id(config.jax_explicit_x64_dtypes), mesh
+
+
 def enclosing_repetitions() -> tuple[int, bool]:
     """The size of the `vmap`s around the code that is being traced, and whether it is a loop's.
 

@@ -71,12 +71,6 @@ def allows_wide() -> bool:
     return bool(is_x64() or config.jax_explicit_x64_dtypes.name == "ALLOW")
 
 
-def settings() -> tuple[bool, int]:
-    """All that `is_x64` and `allows_wide` depend on, as a key that is quick to make."""
-    config: Any = jax.config
-    return config.jax_enable_x64, id(config.jax_explicit_x64_dtypes)
-
-
 def canonical(dtype: DType, x64: bool) -> DType:
     return dtype if x64 else np.dtype(_WITHOUT_X64.get(dtype.name, dtype))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import dataclasses
+import functools
 import importlib.util
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,6 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxcb._base import dtypes
-from jaxcb._base.cache import Cache
 from jaxcb._base.dtypes import DType
 from jaxcb._model import gufunc, nodes
 from jaxcb._model.cupy_functions import CuPyFunction
@@ -91,8 +91,10 @@ class Declaration:
     #: From the declaration and a call's `args` and `kwargs` to ones that JAX can trace. It may be
     #: applied to its own answer.
     adapt: Callable[..., tuple[Any, Any]] | None = None
-    #: The calls that have been described, for the next call site with the same types.
-    described: Cache = dataclasses.field(default_factory=Cache, init=False)
+    #: From a call's types to a list in which its description is kept, for the next call site.
+    described: Callable[..., list[Any]] = dataclasses.field(
+        default_factory=lambda: functools.lru_cache(64)(lambda *types: []), init=False
+    )
 
     @property
     def name(self) -> str:

@@ -60,10 +60,13 @@ class TracedCall(Call):
 
     origin: Origin = field(repr=False)
 
+    # JAX's caches hash and compare it several times at each call site.
+    def __eq__(self, other: Any) -> bool:
+        return self is other or (super().__eq__(other) is True and self.origin == other.origin)
+
     def __hash__(self) -> int:
         return self._hash
 
     @functools.cached_property
     def _hash(self) -> int:
-        """JAX's caches ask for it several times at each call site."""
         return hash((super().__hash__(), self.origin))

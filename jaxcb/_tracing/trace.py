@@ -6,6 +6,7 @@ Signatures, Refs, PRNG keys and `nondiff_argnames` are plain JAX around the prim
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -23,22 +24,25 @@ from jaxcb._tracing.arguments import Argument, Leaf, flatten, select, slots
 from jaxcb._tracing.declaration import Declaration
 from jaxcb._tracing.origin import Origin, Rules, TracedCall
 
+_AVAL = operator.attrgetter("aval")
+
 
 def trace_call(
     declaration: Declaration, rules: Rules | None, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    # A program may have many call sites with the same types.
-    known: list[Any] = []
-    given = (*args, *kwargs.values())
-    avals = [value.aval for value in given if isinstance(value, jax.core.Tracer)]
-    if len(avals) == len(given) and not callable(declaration.result_shape_dtypes):
-        key = (rules, dtypes.settings(), jax.sharding.get_abstract_mesh(), *kwargs, *avals)
-        known = declaration.described.get(key, list, is_plain=False)
-        if known:
-            bind, order, returned = known[0]
-            outputs = bind(*map(given.__getitem__, order))
-            is_one = type(returned) is Output
-            return outputs[returned.index] if is_one else nodes.realize(returned, (), outputs)
+    """A program may have many call sites with the same types, so the first describes them all."""
+    given = (*args, *kwargs.values()) if kwargs else args
+    try:
+        known = declaration.described(
+            rules, *_compat.type_settings(), *kwargs, *map(type, given), *map(_AVAL, given)
+        )
+    except (AttributeError, TypeError):  # An argument is no array.
+        known = []
+    if known:
+        bind, order, returned = known[0]
+        outputs = bind(*(given if order is None else map(given.__getitem__, order)))
+        is_one = type(returned) is Output
+        return outputs[returned.index] if is_one else nodes.realize(returned, (), outputs)
 
     arguments, leaves = flatten(declaration, args, kwargs)
     split = _split(declaration, arguments, leaves)
@@ -55,11 +59,12 @@ def trace_call(
                 values[index] = jax.lax.stop_gradient(values[index])
 
     outputs = primitive.bind(call, values, batch_rank)
-    if len(values) == len(avals) == len(given) and not split and not declaration.inplace:
+    is_fixed = not (split or declaration.inplace or callable(declaration.result_shape_dtypes))
+    if is_fixed and len(values) == len(given):
         order = _parameter_order(declaration, len(args), kwargs)
         if all(value is given[place] for value, place in zip(values, order, strict=True)):
-            known.append((primitive.binder(call, avals), order, call.origin.returned))
-
+            bind = primitive.binder(call, [*map(_AVAL, given)])
+            known.append((bind, None if order == sorted(order) else order, call.origin.returned))
     if split and split.absent and declaration.signature:
         for index, core in enumerate(declaration.signature.outputs):
             axes = [batch_rank + axis for axis, dim in enumerate(core) if dim in split.absent]

@@ -66,7 +66,21 @@ void Audit::begin(const Element& element, bool debug, bool has_new_ports) {
   device_ = frame_->on_device ? &frame_->memory : nullptr;
   is_first_frame_ = !frame_->plan.record.has_passed.load(kRelaxed);
   has_passed_one_ = false;
-  if (std::exchange(debug_, debug) != debug || has_new_ports) list_buffers(element);
+  bool is_new = std::exchange(debug_, debug) != debug || has_new_ports;
+  if (is_new) list_buffers(element);
+  if (is_new || !is_routine_ || is_first_frame_) is_routine_ = prepare_routine();
+}
+
+bool Audit::prepare_routine() {
+  if (device_ || has_large_buffer_ || debug_ || is_first_frame_) return false;
+  const Plan& plan = frame_->plan;
+  for (Input& input : inputs_) {
+    if (plan.record.overwrites[input.port].load(kRelaxed)) return false;
+    if (plan.ports[input.port].guard == Guard::kShared) return false;
+    input.lends_copy = false;
+    input.copy = input.spare.like(input.extent, frame_->memory);
+  }
+  return true;
 }
 
 void Audit::list_buffers(const Element& element) {
@@ -81,7 +95,7 @@ void Audit::list_buffers(const Element& element) {
     if (bytes == 0 || !(is_input || planned.role == Role::kFresh)) continue;
     has_large_buffer_ |= bytes > kSmallBuffer;
     if (!is_input) {
-      results_.push_back({port, {nullptr, bytes, Depth::kWhole}});
+      results_.push_back({port, &planned, {nullptr, bytes, Depth::kWhole}});
       continue;
     }
     if (inputs_.size == inputs_.items.size()) inputs_.items.emplace_back();
@@ -99,7 +113,7 @@ void Audit::end() noexcept {
   }
 }
 
-void Audit::call(Caller& caller, Element& element) {
+void Audit::call_in_general(Caller& caller, Element& element) {
   if (device_ || has_large_buffer_) choose_depths(element);
   has_passed_one_ = false;
   for (Result& result : results_) result.extent.data = element.data[result.port];
@@ -108,7 +122,7 @@ void Audit::call(Caller& caller, Element& element) {
   element.mark = next_mark(element.mark);
   run(caller, element);
   for (const Result& result : results_) {
-    Mark mark(frame_->plan.ports[result.port], element.mark);
+    Mark mark = mark_for(result, element);
     if (result.extent.depth != Depth::kNone && mark.survives(result.extent, device_)) {
       investigate(caller, element);
       break;
@@ -147,7 +161,7 @@ Depth Audit::depth_for(size_t bytes, bool is_required, int64_t& budget) const {
 /// One call, on marked results and guarded inputs.
 void Audit::run(Caller& caller, Element& element) {
   for (const Result& result : results_) {
-    Mark mark(frame_->plan.ports[result.port], element.mark);
+    Mark mark = mark_for(result, element);
     if (result.extent.depth != Depth::kNone) {
       mark.write(result.extent, device_);
     } else if (is_fresh_scalar(*frame_, result.port) && caller.may_return_scalar()) {
@@ -227,6 +241,7 @@ void Audit::repair(const Input& input, const Element& element, std::optional<Mis
     is_passed_twice |= plan.ports[port].guard != Guard::kNone;
   }
   if (!debug_) frame_->plan.record.overwrites[input.port] = true;
+  is_routine_ = false;
   if (!input.copy) {
     misuse = Misuse{"spoilt", input.port};
     return;
@@ -239,7 +254,7 @@ void Audit::repair(const Input& input, const Element& element, std::optional<Mis
 void Audit::investigate(Caller& caller, Element& element) {
   Plan& plan = frame_->plan;
   auto narrow = [&](const Result& result, Suspects& suspects) {
-    return suspects.narrow(result.extent, device_, Mark(plan.ports[result.port], element.mark));
+    return suspects.narrow(result.extent, device_, mark_for(result, element));
   };
   auto blame_if_sure = [&](const Result& result, const Suspects& suspects) {
     if (!suspects.is_beyond_chance()) return;

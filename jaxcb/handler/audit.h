@@ -34,13 +34,17 @@ class Audit {
  public:
   void begin(const Element& element, bool debug, bool has_new_ports);
   /// Calls the function, and throws a `Misuse` for what it has done wrong.
-  void call(Caller& caller, Element& element);
+  template <class Call>
+  void call(Call& caller, Element& element) {
+    is_routine_ ? call_on_small_buffers(caller, element) : call_in_general(caller, element);
+  }
   /// Frees the copies, which the arrays of a failed call point at until it has been reported.
   void end() noexcept;
 
  private:
   struct Result {
     size_t port;
+    const PlannedPort* planned;
     Extent extent;
   };
 
@@ -63,7 +67,42 @@ class Audit {
     size_t size = 0;
   };
 
+  /// What `call_in_general` does once `is_routine_` holds, with its choices already made.
+  template <class Call>
+  void call_on_small_buffers(Call& caller, Element& element) {
+    element.mark = next_mark(element.mark);
+    for (Result& result : results_) {
+      result.extent.data = element.data[result.port];
+      mark_for(result, element).fill(result.extent.data, result.extent.bytes);
+    }
+    for (Input& input : inputs_) {
+      input.extent.data = element.data[input.port];
+      std::memcpy(input.copy, input.extent.data, input.extent.bytes);
+    }
+    try {
+      caller.call(element);
+    } catch (...) {
+      check_inputs(element);
+      throw;
+    }
+    for (const Input& input : inputs_) {
+      if (std::memcmp(input.copy, input.extent.data, input.extent.bytes) == 0) continue;
+      check_inputs(element);
+      break;
+    }
+    for (const Result& result : results_) {
+      Extent whole{result.extent.data, result.extent.bytes, Depth::kWhole};
+      if (mark_for(result, element).survives(whole, nullptr)) return investigate(caller, element);
+    }
+  }
+
+  static Mark mark_for(const Result& result, const Element& element) {
+    return {*result.planned, element.mark};
+  }
+
+  void call_in_general(Caller& caller, Element& element);
   void list_buffers(const Element& element);
+  bool prepare_routine();
   void choose_depths(const Element& element);
   Depth depth_for(size_t bytes, bool is_required, int64_t& budget) const;
   void run(Caller& caller, Element& element);
@@ -82,6 +121,8 @@ class Audit {
   bool is_first_frame_ = false;
   bool has_passed_one_ = false;
   bool has_large_buffer_ = false;
+  /// Every buffer is small and on the host, and the function gets XLA's own.
+  bool is_routine_ = false;
   unsigned untimed_calls_ = 0;
 };
 

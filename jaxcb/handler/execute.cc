@@ -20,7 +20,7 @@ class Locks {
   }
 
  private:
-  std::mutex& mutex(Lock& lock) const {
+  QuickMutex& mutex(Lock& lock) const {
     size_t device = frame_.on_device ? 1 + static_cast<size_t>(frame_.device_id) : 0;
     return lock.by_device[device % lock.by_device.size()];
   }

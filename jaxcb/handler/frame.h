@@ -136,19 +136,9 @@ class Element {
   }
 
   void seek(int64_t position) {
-    for (size_t axis = index.size(); axis-- > 1;) {
-      index[axis] = position % batch_shape_[axis];
-      position /= batch_shape_[axis];
-    }
-    if (!index.empty()) index[0] = position;
-
+    if (!index.empty()) return seek_in_batch(position);
     for (size_t port = 0; port < data.size(); ++port) {
-      const XLA_FFI_Buffer& whole = frame_->buffer(port);
-      int64_t offset = 0;
-      for (size_t axis = 0; axis < index.size(); ++axis) {
-        if (whole.dims[axis] != 1) offset = offset * whole.dims[axis] + index[axis];
-      }
-      data[port] = static_cast<char*>(whole.data) + static_cast<size_t>(offset) * bytes[port];
+      data[port] = static_cast<char*>(frame_->buffer(port).data);
     }
   }
 
@@ -160,6 +150,23 @@ class Element {
   uint64_t mark = 0;  ///< What unwritten results hold; see marks.h.
 
  private:
+  void seek_in_batch(int64_t position) {
+    for (size_t axis = index.size(); axis-- > 1;) {
+      index[axis] = position % batch_shape_[axis];
+      position /= batch_shape_[axis];
+    }
+    index[0] = position;
+
+    for (size_t port = 0; port < data.size(); ++port) {
+      const XLA_FFI_Buffer& whole = frame_->buffer(port);
+      int64_t offset = 0;
+      for (size_t axis = 0; axis < index.size(); ++axis) {
+        if (whole.dims[axis] != 1) offset = offset * whole.dims[axis] + index[axis];
+      }
+      data[port] = static_cast<char*>(whole.data) + static_cast<size_t>(offset) * bytes[port];
+    }
+  }
+
   const Frame* frame_ = nullptr;
   uint64_t plan_serial_ = 0;
   std::vector<int64_t> batch_shape_;

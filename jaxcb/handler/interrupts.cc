@@ -76,7 +76,7 @@ bool Peers::may_start(int64_t run, int32_t device, bool is_interrupted) {
   return !own.has_stopped;
 }
 
-void Interrupts::join(std::optional<int64_t> run) {
+void Interrupts::join(const std::optional<int64_t>& run) {
   if (int64_t time = now(); time - hooked_at_ > kNanosecondsBetweenHooks) {
     hooked_at_ = time;
     hook_sigint();

@@ -41,8 +41,8 @@ class Peers {
 class Interrupts {
  public:
   /// Call it for each frame, with XLA's number for the run if there is one.
-  void follow(std::optional<int64_t> run) {
-    if (!run || run != run_) join(run);
+  void follow(const std::optional<int64_t>& run) {
+    if (!run || !run_ || *run != *run_) join(run);
   }
 
   /// Whether Ctrl-C has come during the run. A program with a handler of its own may want its runs
@@ -71,7 +71,7 @@ class Interrupts {
     return int64_t{time.tv_sec} * 1'000'000'000 + time.tv_nsec;
   }
 
-  void join(std::optional<int64_t> run);
+  void join(const std::optional<int64_t>& run);
   bool stops_run();
   void ask_python();
 

@@ -25,6 +25,13 @@ class Mark {
     for_each_span(result, [&](size_t at, size_t size) { fill(result.data + at, size); });
   }
 
+  void fill(char* data, size_t size) const {
+    const uint64_t copy = word;  // A store through `data` might change a member.
+    size_t whole = size - size % kWord;
+    for (size_t at = 0; at < whole; at += kWord) std::memcpy(data + at, &copy, kWord);
+    if (whole < size) std::memcpy(data + whole, &copy, size - whole);
+  }
+
   bool survives(const Extent& result, const Memory* device) const {
     uint64_t any = 0;
     for_each_word(result, device, ~word, [&](size_t, uint64_t found) { any |= survivors(found); });
@@ -44,13 +51,6 @@ class Mark {
   /// By the size of a component.
   static constexpr uint64_t kHighBits[] = {
       0, 0x8080808080808080, 0x8000800080008000, 0, 0x8000000080000000, 0, 0, 0, uint64_t{1} << 63};
-
-  void fill(char* data, size_t size) const {
-    const uint64_t copy = word;  // A store through `data` might change a member.
-    size_t whole = size - size % kWord;
-    for (size_t at = 0; at < whole; at += kWord) std::memcpy(data + at, &copy, kWord);
-    if (whole < size) std::memcpy(data + whole, &copy, size - whole);
-  }
 
   void upload(const Extent& result, const Memory& device) const;
 

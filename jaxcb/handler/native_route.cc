@@ -104,7 +104,10 @@ struct NativeRoute final : Route {
   using ForBatch = Function<std::vector<NativeArgument>(std::vector<int64_t>)>;
 
   Outcome run(const Frame& frame) override;
-  const Registers& arguments_for(const Frame& frame);
+  const Registers& arguments_for(const Frame& frame) {
+    return for_batch ? arguments_for_shard(frame) : arguments;
+  }
+  const Registers& arguments_for_shard(const Frame& frame);
 
   uintptr_t address;
   Registers arguments;
@@ -173,8 +176,7 @@ Registers::Registers(const std::vector<NativeArgument>& arguments) {
   while (integers.size() % kArityStep) integers.push_back(0);
 }
 
-const Registers& NativeRoute::arguments_for(const Frame& frame) {
-  if (!for_batch) return arguments;
+const Registers& NativeRoute::arguments_for_shard(const Frame& frame) {
   std::vector<int64_t> batch_shape = frame.batch_shape();
   std::lock_guard guard(mutex);
   auto known = arguments_by_batch.find(batch_shape);
@@ -190,7 +192,10 @@ class NativeCall final : public Caller {
  public:
   NativeCall(const Frame& frame, NativeRoute& route)
       : route_(route), registers_(route.arguments_for(frame)) {
-    std::copy(registers_.integers.begin(), registers_.integers.end(), integers_.begin());
+    // In blocks of a known size, which need no call of memcpy.
+    for (size_t at = 0; at < registers_.integers.size(); at += kArityStep) {
+      std::copy_n(&registers_.integers[at], kArityStep, &integers_[at]);
+    }
     // A kernel in object mode leaves its exception in the thread's state.
     if (route.status == NativeRoute::Status::kNumba && !Interpreter::lasting_thread_state()) {
       throw std::runtime_error(Interpreter::kClosedMessage);
@@ -292,7 +297,8 @@ void NativeCall::fail(int status) const {
   throw nb::python_error();
 }
 
-Outcome NativeRoute::run(const Frame& frame) {
+// Inlining all of it saves a small function 4% of its call.
+[[gnu::flatten]] Outcome NativeRoute::run(const Frame& frame) {
   if (fallback && (is_debugging() || is_outdated)) return fallback->run(frame);
   return on_threads(frame, [&](bool /*is_helper*/, auto&& next) -> Outcome {
     Elements elements(frame);

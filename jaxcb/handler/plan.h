@@ -20,6 +20,7 @@
 #include <vector>
 
 #include "jaxcb/handler/interrupts.h"
+#include "jaxcb/handler/quick_mutex.h"
 
 namespace jaxcb {
 
@@ -75,7 +76,7 @@ struct PlannedPort {
 /// Keeps the calls of a function from overlapping. GPUs do not share a mutex, because one that
 /// waits for another can deadlock against a collective.
 struct Lock {
-  std::array<std::mutex, 64> by_device;
+  std::array<QuickMutex, 64> by_device;
 };
 
 /// The first and last address of each buffer of a call.

@@ -45,7 +45,8 @@ class Elements {
   }
 
   /// Returns false for a negative position, which means that none is left.
-  bool call(Caller& caller, int64_t position) {
+  template <class Call>
+  bool call(Call& caller, int64_t position) {
     if (position < 0) return false;
     thread.element.seek(position);
     // `execute` has asked for the first. Shards that have waited for a lock since then must all
