@@ -1,4 +1,9 @@
-"""Run NumPy, CuPy, PyTorch and C code on XLA's own buffers, inside JAX programs."""
+"""Run NumPy, CuPy, PyTorch and C code on XLA's own buffers, inside JAX programs.
+
+The modules here hold the public names. A call goes down through the private folders: `_tracing`
+describes it, `_primitive` carries it through JAX's transformations, `_autodiff` differentiates it,
+`_lowering` emits a custom call, and `_routes` tells the C++ `handler` how to reach the function.
+"""
 
 try:
     from jaxcb._core import Buffer

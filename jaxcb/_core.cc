@@ -68,7 +68,7 @@ void bind_plan(nb::module_& module) {
           [](Plan* self, uint64_t preferred_key, std::vector<PlannedPort> ports,
              size_t num_operands, size_t batch_rank, size_t loop_rank, bool parallel, bool pure,
              bool has_peers, bool may_nest, std::vector<std::shared_ptr<Lock>> locks,
-             std::shared_ptr<Route> route, Reporter reporter, nb::object site) {
+             std::shared_ptr<Route> route, Reporter reporter, nb::object running_call) {
             std::sort(locks.begin(), locks.end());
             locks.erase(std::unique(locks.begin(), locks.end()), locks.end());
             new (self) Plan{std::move(ports),
@@ -82,12 +82,12 @@ void bind_plan(nb::module_& module) {
                             std::move(locks),
                             std::move(route),
                             std::move(reporter),
-                            std::move(site)};
+                            std::move(running_call)};
             self->publish(preferred_key);
           },
           nb::kw_only(), "preferred_key"_a, "ports"_a, "num_operands"_a, "batch_rank"_a,
           "loop_rank"_a, "parallel"_a, "pure"_a, "has_peers"_a, "may_nest"_a, "locks"_a, "route"_a,
-          "reporter"_a, "site"_a)
+          "reporter"_a, "running_call"_a)
       .def_ro("key", &Plan::key)
       .def(
           "__reduce__",

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 from jaxcb import _core
 from jaxcb._base import _compat
 from jaxcb._base.errors import CallbackError
-from jaxcb._base.portable import Local
+from jaxcb._base.portable import NotPickled
 from jaxcb._model import functions
 from jaxcb._model.functions import PythonFunction
 from jaxcb._tracing.declaration import Declaration, Options, declare, require_callable
@@ -35,6 +35,12 @@ class BufferCallback(Transformable, Generic[Wrapped]):
 
     Made by `buffer_callback` and `native_callback`. The function itself is `__wrapped__`. Each
     `def_*` method works bare or with options, as a decorator or a call, and returns the rule.
+
+    ```python
+    sine = jaxcb.buffer_callback(np.sin)
+    sine.def_finite_difference()
+    assert sine(0.0) == sine.__wrapped__(0.0) == 0
+    ```
     """
 
     __slots__ = ("_as_method", "_declaration", "_eager", "_rules")
@@ -55,7 +61,7 @@ class BufferCallback(Transformable, Generic[Wrapped]):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Calls the function, and returns its result as JAX arrays."""
-        if _core.current_site():
+        if _core.running_call():
             check_nested(
                 self.__name__, f"{self.__name__}.__wrapped__", self._declaration.callee.locks
             )
@@ -87,13 +93,13 @@ class BufferCallback(Transformable, Generic[Wrapped]):
 
 def check_nested(name: str, plain: str, locks: Sequence[_core.Lock]) -> None:
     """For a callback that is called while another runs on this thread."""
-    site = _core.current_site()
-    if not site.calls_jax:
+    running = _core.running_call()
+    if not running.calls_jax:
         raise CallbackError(
             f"{name} was called inside another callback, which must not call JAX. Call {plain} "
             "there instead, or declare the outer one with calls_jax=True."
         )
-    if not set(locks).isdisjoint(site.locks):
+    if not set(locks).isdisjoint(running.locks):
         raise CallbackError(
             f"{name} was called inside itself or one of its rules, and would wait for its own "
             f"lock. Call {plain} there instead, or declare it with thread_safe=True."
@@ -118,6 +124,11 @@ def buffer_callback(
     The function gets read-only arrays, which are valid only during the call, and writes its result
     into `out`. One without `out` returns its result. It must be pure.
     Where an option takes a parameter's name, it takes a position too, or a tuple of either.
+
+    ```python
+    square = jaxcb.buffer_callback(lambda x, out: np.square(x, out=out))
+    assert jax.jit(square)(3.0) == 9
+    ```
 
     Args:
         fn: The function, ufunc or CuPy kernel. Without it, the call returns a decorator.
@@ -168,5 +179,5 @@ def buffer_callback(
     callback = BufferCallback(declaration, fn)
     noted: dict[str, Any] = dict(options)
     if options.get("executor") is not None:
-        noted |= {"executor": Local(options["executor"]), "arrays": "numpy"}
+        noted |= {"executor": NotPickled(options["executor"]), "arrays": "numpy"}
     return callback._made_by(buffer_callback, fn, declaration.result_shape_dtypes, **noted)

@@ -14,8 +14,8 @@ import jax
 import numpy as np
 
 from jaxcb import _core
-from jaxcb._base.homebound import Homebound, Homes, release_waiting
 from jaxcb._base.portable import Portable
+from jaxcb._base.thread_owned import Inboxes, ThreadOwned, release_waiting
 from jaxcb._model import functions
 from jaxcb._model.nodes import Static
 from jaxcb._residuals.changes import share_on_purpose
@@ -34,14 +34,14 @@ class CacheInfo(NamedTuple):
 class Memoized(Portable, Generic[R]):
     """A function with a cache, as `memoize` returns it."""
 
-    __slots__ = ("_by_device", "_function", "_guard", "_hits", "_homes", "_maxsize", "_misses")
+    __slots__ = ("_by_device", "_function", "_guard", "_hits", "_inboxes", "_maxsize", "_misses")
 
     def __init__(self, function: Callable[..., R], maxsize: int | None) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._maxsize = function, maxsize
         self._guard = threading.Lock()
-        self._by_device: dict[Hashable, collections.OrderedDict[Hashable, Future[Homebound]]] = {}
-        self._homes = Homes()
+        self._by_device: dict[Hashable, collections.OrderedDict[Hashable, Future[ThreadOwned]]] = {}
+        self._inboxes = Inboxes()
         self._hits = self._misses = 0
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
@@ -50,7 +50,7 @@ class Memoized(Portable, Generic[R]):
         return types.MethodType(self, instance)  # type: ignore[return-value]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> R:
-        if _core.Doorbell.answer():
+        if _core.ReleaseFlag.take():
             release_waiting()
         leaves, treedef = jax.tree.flatten((args, kwargs))
         leaves = [self._comparable(leaf) for leaf in leaves]
@@ -74,7 +74,7 @@ class Memoized(Portable, Generic[R]):
         if is_miss:
             try:
                 args, kwargs = jax.tree.unflatten(treedef, map(_private_copy, leaves))
-                held = Homebound(self._function(*args, **kwargs), self._homes)
+                held = ThreadOwned(self._function(*args, **kwargs), self._inboxes)
                 share_on_purpose(held)
                 entry.set_result(held)
             except BaseException:
@@ -136,8 +136,8 @@ def _private_copy(leaf: Any) -> Any:
 
 
 def _device() -> Hashable:
-    site = _core.current_site()
-    return (site.platform, _core.current_run()[1]) if site else ("cpu", 0)
+    running = _core.running_call()
+    return (running.platform, _core.current_run()[1]) if running else ("cpu", 0)
 
 
 @overload
@@ -153,6 +153,11 @@ def memoize(fn: Callable[..., Any] | int | None = None, *, maxsize: int | None =
     bits, shape and dtype, and the function gets private copies that it may keep. The result is
     thread-safe, and has `cache_info()` and `cache_clear()`. A CuPy array is copied to the host to
     be compared, which waits for the current stream.
+
+    ```python
+    inverse = jaxcb.memoize(np.linalg.inv)
+    assert inverse(np.eye(3)) is inverse(np.eye(3))
+    ```
 
     Args:
         fn: The function. Without it, the call returns a decorator.

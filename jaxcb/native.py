@@ -37,6 +37,12 @@ def native_callback(
 ) -> BufferCallback:
     """Makes a C function callable from JAX, on XLA's own buffers.
 
+    ```python
+    hypot = ctypes.CDLL(ctypes.util.find_library("m")).hypot
+    hypot.argtypes, hypot.restype = [ctypes.c_double] * 2, ctypes.c_double
+    assert jaxcb.native_callback(hypot)(3.0, 4.0) == 5
+    ```
+
     Args:
         target: A `ctypes` function, a PyCapsule (Cython, pybind11) or a Numba `cfunc`. By default
             it is `void f(void* out, void** inputs)`; with several results, `out` is a `void**`.

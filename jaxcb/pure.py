@@ -42,6 +42,11 @@ def pure_callback(
 
     Calls may overlap. To differentiate the function, declare it with `buffer_callback`.
 
+    ```python
+    x = jnp.array([2.0, 1.0])
+    assert jaxcb.pure_callback(np.sort, x, x).tolist() == [1, 2]
+    ```
+
     Args:
         callback: Gets NumPy copies of the arguments, and returns its result. If it has a required
             parameter `out` that the arguments leave free, it gets the buffers, and no copies, as
@@ -53,7 +58,7 @@ def pure_callback(
         **kwargs: Pytrees of arrays for the callback.
     """
     require_callable("pure_callback", callback)
-    if _core.current_site():
+    if _core.running_call():
         check_nested("pure_callback", functions.name_of(callback), locks=())
     leaves, treedef = jax.tree.flatten(result_shape_dtypes, is_leaf=has_type)
     if not all(map(has_type, leaves)):
@@ -86,9 +91,11 @@ def _declare(
 ) -> Declaration:
     name = functions.name_of(callback)
     one_of(name, "vmap_method", vmap_method, _VMAP_METHODS)
-    function = PythonFunction(callback)
-    if function.parameters.takes_out and not _wants_buffers(function.parameters, count, keywords):
-        function = PythonFunction(callback, ANY_ARGUMENTS)
+    function = PythonFunction(callback, returns_loosely=True)
+    if _wants_buffers(function.parameters, count, keywords):
+        function = PythonFunction(callback)
+    elif function.parameters.takes_out:
+        function = PythonFunction(callback, ANY_ARGUMENTS, returns_loosely=True)
     callee = Callee(
         name=name,
         function=function,
@@ -100,7 +107,6 @@ def _declare(
         sharding=sharding,
         # Code that was written for JAX's callback may keep its inputs, or overwrite them.
         copies_inputs=not function.parameters.takes_out,
-        returns_loosely=not function.parameters.takes_out,
     )
     return Declaration(callee, function.parameters, FixedResult(structs))
 

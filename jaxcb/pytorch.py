@@ -27,9 +27,15 @@ def torch_callback(
     A module's callback takes a dict of parameters and buffers first. Those that it lacks are the
     module's own, and constant. Each call runs on a private copy of the module.
 
-    Code that draws random numbers needs `rng_key=` in the call, a JAX
-    key. The function gets copies of its inputs, with int32 widened to int64. A tensor serves as an
-    array. Strings arrive as they are, and so do integers and flags that it declares as such.
+    The function gets copies of its inputs, with int32 widened to int64. Strings arrive as they are,
+    and so do the integers and flags that it declares as such. Code that draws random numbers needs
+    a JAX key in the call, as `rng_key=`.
+
+    ```python
+    layer = jaxcb.torch_callback(torch.nn.Linear(2, 1))
+    gradient = jax.grad(lambda w: layer({"weight": w}, jnp.ones(2))[0])(jnp.zeros((1, 2)))
+    assert gradient.tolist() == [[1, 1]]
+    ```
 
     Args:
         fn: A function of tensors that returns tensors, or a `torch.nn.Module`.

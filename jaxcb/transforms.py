@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 import types
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, overload
 
-from jaxcb._autodiff.forward import ForwardRule
+from jaxcb._autodiff.def_fwd import ForwardRule
 from jaxcb._autodiff.jacobian_operator import OperatorRule
 from jaxcb._autodiff.jax_jvp import JaxJvpRule
 from jaxcb._autodiff.jvp_vjp import JvpRule, VjpRule
@@ -24,6 +24,21 @@ from jaxcb._tracing.declaration import Declaration, one_of, require_callable
 from jaxcb._tracing.origin import Rules
 
 F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+
+
+class _RuleMethod(Protocol[P]):
+    """Given a rule, it returns that rule. Given only options, it returns a decorator."""
+
+    @overload
+    def __call__(self, rule: F, *args: P.args, **options: P.kwargs) -> F: ...
+    @overload
+    def __call__(self, *args: P.args, **options: P.kwargs) -> Callable[[F], F]: ...
+
+
+def _bare_or_with_options(method: Callable[Concatenate[Any, Any, P], Any]) -> _RuleMethod[P]:
+    """Changes only the type that a type checker sees."""
+    return method  # type: ignore[return-value]
 
 
 class Transformable(Portable):
@@ -38,6 +53,11 @@ class Transformable(Portable):
 
     def def_platform(self, platform: str) -> Callable[[F], F]:
         """Returns a decorator that gives one platform its own function.
+
+        ```python
+        f = jaxcb.buffer_callback(np.sin)
+        f.def_platform("cuda")(lambda x, out: jaxcb.context().xp.sin(x, out=out))
+        ```
 
         Args:
             platform: "cpu", "cuda", "rocm" or "tpu".
@@ -58,23 +78,7 @@ class Transformable(Portable):
 
         return define
 
-    @overload
-    def def_jvp(
-        self,
-        rule: F,
-        *,
-        wrt: Selection | None = ...,
-        symbolic_zeros: bool = ...,
-        needs: Selection | None = ...,
-    ) -> F: ...
-    @overload
-    def def_jvp(
-        self,
-        *,
-        wrt: Selection | None = ...,
-        symbolic_zeros: bool = ...,
-        needs: Selection | None = ...,
-    ) -> Callable[[F], F]: ...
+    @_bare_or_with_options
     def def_jvp(
         self,
         rule: Any = None,
@@ -84,6 +88,12 @@ class Transformable(Portable):
         needs: Selection | None = None,
     ) -> Any:
         """Declares the forward derivative, `rule(primals, tangents, out)`.
+
+        ```python
+        f = jaxcb.buffer_callback(np.sin)
+        f.def_jvp(lambda primals, tangents: np.cos(primals.x) * tangents.x)
+        assert jax.jacfwd(f)(0.0) == 1
+        ```
 
         Args:
             rule: Writes the result's tangent into `out`, or returns it. `primals` and `tangents`
@@ -95,25 +105,7 @@ class Transformable(Portable):
         """
         return self._define(JvpRule, rule, wrt, symbolic_zeros=symbolic_zeros, needs=needs)
 
-    @overload
-    def def_vjp(
-        self,
-        rule: F,
-        *,
-        wrt: Selection | None = ...,
-        symbolic_zeros: bool = ...,
-        needs: Selection | None = ...,
-        adjoint: bool = ...,
-    ) -> F: ...
-    @overload
-    def def_vjp(
-        self,
-        *,
-        wrt: Selection | None = ...,
-        symbolic_zeros: bool = ...,
-        needs: Selection | None = ...,
-        adjoint: bool = ...,
-    ) -> Callable[[F], F]: ...
+    @_bare_or_with_options
     def def_vjp(
         self,
         rule: Any = None,
@@ -124,6 +116,12 @@ class Transformable(Portable):
         adjoint: bool = False,
     ) -> Any:
         """Declares the reverse derivative, `rule(primals, cotangent, out)`.
+
+        ```python
+        f = jaxcb.buffer_callback(np.sin)
+        f.def_vjp(lambda primals, cotangent: np.cos(primals.x) * cotangent)
+        assert jax.grad(f)(0.0) == 1
+        ```
 
         Args:
             rule: Writes one cotangent per traced argument into the tuple `out`, or returns them.
@@ -136,15 +134,19 @@ class Transformable(Portable):
             VjpRule, rule, wrt, symbolic_zeros=symbolic_zeros, needs=needs, adjoint=adjoint
         )
 
-    @overload
-    def def_fwd(self, rule: F, *, copy_inputs: bool | Selection = ...) -> F: ...
-    @overload
-    def def_fwd(self, *, copy_inputs: bool | Selection = ...) -> Callable[[F], F]: ...
+    @_bare_or_with_options
     def def_fwd(self, rule: Any = None, *, copy_inputs: bool | Selection = True) -> Any:
         """Declares a forward pass that hands any Python object to `def_jvp` and `def_vjp`.
 
         It runs in place of the function when that is differentiated. A rule gets the object if it
         has a parameter `residual`. It may get it many times, and must not use it up.
+
+        ```python
+        f = jaxcb.buffer_callback(np.sin)
+        f.def_fwd(lambda x: (np.sin(x), {"slope": np.cos(x)}))
+        f.def_vjp(lambda primals, cotangent, residual: residual["slope"] * cotangent)
+        assert jax.grad(f)(0.0) == 1
+        ```
 
         Args:
             rule: Has the function's signature, and returns `(result, residual)`. If it writes into
@@ -153,18 +155,17 @@ class Transformable(Portable):
         """
         return self._define(ForwardRule, rule, None, copy_inputs=copy_inputs)
 
-    @overload
-    def def_value_and_jacobian(
-        self, rule: F, *, wrt: Selection | None = ..., operator: bool = ...
-    ) -> F: ...
-    @overload
-    def def_value_and_jacobian(
-        self, *, wrt: Selection | None = ..., operator: bool = ...
-    ) -> Callable[[F], F]: ...
+    @_bare_or_with_options
     def def_value_and_jacobian(
         self, rule: Any = None, *, wrt: Selection | None = None, operator: bool = False
     ) -> Any:
         """Declares code that gives the result and its whole Jacobian, and so both modes, at once.
+
+        ```python
+        f = jaxcb.buffer_callback(lambda x: x @ x, signature="(n)->()")
+        f.def_value_and_jacobian(lambda x: (x @ x, 2 * x))
+        assert jax.grad(f)(jnp.ones(2)).tolist() == [2, 2]
+        ```
 
         Args:
             rule: Has the function's signature without `out`, and runs in its place when that is
@@ -179,19 +180,7 @@ class Transformable(Portable):
             return self._define(OperatorRule, rule, wrt, operator=True)
         return self._define(ValueAndJacobianRule, rule, wrt)
 
-    @overload
-    def def_transpose(
-        self,
-        rule: F,
-        *,
-        wrt: Selection | None = ...,
-        symbolic_zeros: bool = ...,
-        adjoint: bool = ...,
-    ) -> F: ...
-    @overload
-    def def_transpose(
-        self, *, wrt: Selection | None = ..., symbolic_zeros: bool = ..., adjoint: bool = ...
-    ) -> Callable[[F], F]: ...
+    @_bare_or_with_options
     def def_transpose(
         self,
         rule: Any = None,
@@ -201,6 +190,12 @@ class Transformable(Portable):
         adjoint: bool = False,
     ) -> Any:
         """Declares the function linear in an argument, which gives every order of derivative.
+
+        ```python
+        f = jaxcb.buffer_callback(lambda x: np.roll(x, 1))
+        f.def_transpose(lambda cotangent: np.roll(cotangent, -1))
+        assert jax.grad(lambda x: f(x)[0])(jnp.ones(3)).tolist() == [0, 0, 1]
+        ```
 
         Args:
             rule: Has the function's signature, with the cotangent in that argument's place and an
@@ -214,18 +209,17 @@ class Transformable(Portable):
             TransposeRule, rule, wrt, symbolic_zeros=symbolic_zeros, adjoint=adjoint
         )
 
-    @overload
-    def def_jax_jvp(
-        self, rule: F, *, wrt: Selection | None = ..., symbolic_zeros: bool = ...
-    ) -> F: ...
-    @overload
-    def def_jax_jvp(
-        self, *, wrt: Selection | None = ..., symbolic_zeros: bool = ...
-    ) -> Callable[[F], F]: ...
+    @_bare_or_with_options
     def def_jax_jvp(
         self, rule: Any = None, *, wrt: Selection | None = None, symbolic_zeros: bool = False
     ) -> Any:
         """Declares the derivative in JAX code, which gives both modes and every order.
+
+        ```python
+        f = jaxcb.buffer_callback(np.exp)
+        f.def_jax_jvp(lambda primals, tangents: f(primals.x) * tangents.x)
+        assert jax.grad(jax.grad(f))(0.0) == 1
+        ```
 
         Args:
             rule: `rule(primals, tangents)` returns the result's tangent. It may call callbacks,
@@ -250,6 +244,12 @@ class Transformable(Portable):
         Each derivative is checked with two more calls. If that fails, a step that suits the
         function is searched for; and if there is none, the derivative is NaN, with a warning. It
         also gives each second derivative that no rule gives, as the difference of the first.
+
+        ```python
+        f = jaxcb.buffer_callback(np.sqrt, compute_dtype=np.float64)
+        f.def_finite_difference(bounds=(0, None))
+        assert jnp.isclose(jax.grad(f)(4.0), 0.25)
+        ```
 
         Args:
             wrt: The arguments that this covers; by default, all.

@@ -45,7 +45,10 @@ class Approximation(DeferredRule):
     """Serves where no exact rule does, and gives the second derivative of any first."""
 
     def record(self, call: TracedCall, *, with_value: bool) -> Derivative:
-        """Its last result is saved with the primals. With the value, it is a forward pass."""
+        """An operation whose last result is saved with the primals, and vouches for them.
+
+        `with_value` makes it a forward pass, which also gives the function's value.
+        """
         raise NotImplementedError
 
     def reverse_of(self, rule: DeferredRule) -> DeferredRule:
@@ -74,7 +77,10 @@ class Approximation(DeferredRule):
         raise NotImplementedError
 
     def curvature(self, of: Curvature, moved: dict[int, int], tangents: Values) -> Values:
-        """`moved` has the call's operand for each position among the derivative's own."""
+        """The tangents of a first derivative's results.
+
+        `moved` maps the position of each operand that has a tangent to the call's own operand.
+        """
         raise NotImplementedError
 
 
@@ -92,7 +98,7 @@ def deferred_rules(origin: Origin) -> list[DeferredRule]:
 def by_approximation(
     origin: Origin, operands: Sequence[int], mode: Mode
 ) -> dict[Approximation, list[int]]:
-    """Those of the operands that no exact rule covers in a mode."""
+    """Groups the operands that no exact rule covers in a mode, by their approximation."""
     chosen = choose(origin, deferred_rules(origin), mode)
     groups: dict[Approximation, list[int]] = collections.defaultdict(list)
     for argument, own in origin.owners(operands):

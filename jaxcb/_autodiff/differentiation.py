@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jaxcb._autodiff.approximation import by_approximation
-from jaxcb._autodiff.failed_members import Guard, Members
+from jaxcb._autodiff.failed_members import BatchMembers, Guard
 from jaxcb._autodiff.jacobian import Jacobian
 from jaxcb._autodiff.linear import transpose_call
 from jaxcb._autodiff.rule import Derivative, ForwardPass, Point, by_direct_rule
@@ -39,7 +39,7 @@ def _jvp(
     else:
         derivative = functools.partial(operation.jvp, operands, batch_rank=batch_rank)
         if operation.callee.nan_on and not isinstance(operation, Guard):
-            members = Members.of(operation.call, operands, batch_rank)
+            members = BatchMembers.of(operation.call, operands, batch_rank)
             changes = members.settled(derivative, perturbations)
         else:
             changes = derivative(perturbations)
@@ -80,7 +80,7 @@ def _call_jvp(
     ]
     point = Point(call, operands, batch_rank, next(filter(None, forward_passes), None))
     point.name = call.callee.name
-    members = Members.at(point) if call.callee.nan_on else None
+    members = BatchMembers.at(point) if call.callee.nan_on else None
 
     def derivative(tangents: Values) -> Values:
         parts = [running.extra_tangents(point, tangents)] if running else []

@@ -31,7 +31,7 @@ _FLAG = Port("whether the direction is nonzero", (), np.dtype(np.float32))
 
 
 @dataclass(frozen=True)
-class Members:
+class BatchMembers:
     """The batch elements of one operation, and which of them have failed."""
 
     call: TracedCall
@@ -40,8 +40,8 @@ class Members:
     failed: jax.Array
 
     @classmethod
-    def at(cls, point: Point) -> Members:
-        """A failed call has nothing but NaN in its floating results."""
+    def at(cls, point: Point) -> BatchMembers:
+        """Finds the failed elements, which have nothing but NaN in their floating results."""
         call, rank = point.call, point.batch_rank
         results = [point.results[index] for index in inexact(call.results)]
         checks = [jnp.isnan(y).all(range(rank, y.ndim)) for y in results if 0 not in y.shape[rank:]]
@@ -50,12 +50,12 @@ class Members:
         return cls(call, point.operands, rank, functools.reduce(operator.and_, checks))
 
     @classmethod
-    def of(cls, call: TracedCall, operands: Sequence[jax.Array], batch_rank: int) -> Members:
-        """For a derivative, which cannot tell. Its rule may fail by itself."""
+    def of(cls, call: TracedCall, operands: Sequence[jax.Array], batch_rank: int) -> BatchMembers:
+        """For a derivative, whose results do not show whether the function itself has failed."""
         return cls(call, operands, batch_rank, jnp.zeros((1,) * batch_rank, bool))
 
     def settled(self, derivative: Callable[[Values], Values], tangents: Values) -> Values:
-        """Applies a linear function to tangents."""
+        """Applies a derivative to tangents, between a `Flag` and a `Settle`."""
         tangents, flag = self._flagged(tangents)
         flag *= _moves(self.call, self.batch_rank)(self.failed, *self.operands)
         return {
@@ -99,7 +99,7 @@ def _moves(call: TracedCall, batch_rank: int) -> Callable[..., jax.Array]:
         value = ones(*primals)
         if not moved:
             return value, jnp.zeros_like(value)
-        return value, value * Members(call, operands, batch_rank, failed)._flagged(moved)[1]
+        return value, value * BatchMembers(call, operands, batch_rank, failed)._flagged(moved)[1]
 
     return ones
 
@@ -119,7 +119,7 @@ def _settle(call: TracedCall, value: Any, flag: Any, failed: Any, batch_rank: in
 
 @dataclass(frozen=True)
 class Guard(Derivative):
-    """Is linear in all its operands but the last, which says which elements have failed."""
+    """A base for `Flag` and `Settle`. The last operand says which elements have failed."""
 
     call: TracedCall
     port: Port

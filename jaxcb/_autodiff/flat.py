@@ -49,7 +49,7 @@ def split(vector: jax.Array, widths: Iterable[int]) -> list[jax.Array]:
 
 
 def placed(tree: T, like: Sequence[jax.Array], batch_rank: int) -> T:
-    """With the batch shape and placement of `like`, which the state of a loop has to keep."""
+    """Gives each leaf the batch shape and the placement of a result computed from `like`."""
     leaves, treedef = jax.tree.flatten(tree)
     rebuilt: T = jax.tree.unflatten(
         treedef, conform(dict(enumerate(leaves)), like, batch_rank).values()

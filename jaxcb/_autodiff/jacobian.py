@@ -166,13 +166,15 @@ class Jacobian(LinearAtPoint):
             return dataclasses.replace(self, live=kept_inputs, perturbed=kept_outputs)
         return dataclasses.replace(self, live=kept_outputs, perturbed=kept_inputs)
 
-    def flipped(self) -> Jacobian:
+    def transpose(
+        self, known: Values, unknown: list[int], cotangents: Values, batch_rank: int
+    ) -> Values:
         mode: Mode = "forward" if self.transposed else "reverse"
         if self.forward_pass and any(
             mode in rule.modes and own.rule is self.forward_pass.rule for rule, own in self.passes
         ):
             self.forward_pass.require()
-        return super().flipped()
+        return super().transpose(known, unknown, cotangents, batch_rank)
 
     def with_batch_axis(self, is_mapped: Sequence[bool]) -> Jacobian:
         if self.forward_pass is None or self.is_self_contained:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxcb._autodiff import flat
-from jaxcb._autodiff.forward import Forward, ForwardRule, residual_at
+from jaxcb._autodiff.def_fwd import Forward, ForwardRule, residual_at
 from jaxcb._autodiff.rule import DeferredRule, Point
 from jaxcb._autodiff.value_and_jacobian import JacobianCodeRule, check_holomorphic, returning
 from jaxcb._autodiff.values import Values, inexact, zeros
@@ -33,9 +33,8 @@ class _OperatorMaker(ForwardRule):
     def call_for(self, call: TracedCall) -> Call:
         own = returning(call).run_by(self.code)
         method = own.callee.vmap_method
-        callee = dataclasses.replace(
-            own.callee,
-            name=f"{call}.def_value_and_jacobian(operator=True)",
+        callee = own.callee.for_rule(
+            "value_and_jacobian(operator=True)",
             copies_inputs=True,
             # An operator belongs to one batch element.
             vmap_method=method if method in LOOPED_METHODS else "sequential",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from inspect import Parameter
 from typing import ClassVar, Self
 
-from jaxcb._autodiff.forward import Forward, declared_beside, residual_at
+from jaxcb._autodiff.def_fwd import Forward, declared_beside, residual_at
 from jaxcb._autodiff.rule import CodeRule, DeferredRule, Point
 from jaxcb._autodiff.rule_builder import RuleBuilder
 from jaxcb._autodiff.values import Values

@@ -95,7 +95,10 @@ class Derivative(Operation):
 
 
 class LinearAtPoint(Derivative):
-    """A derivative that is linear in the operands after its first `point_size`."""
+    """A derivative that is applied to tangents or cotangents, and is linear in those.
+
+    Its first `point_size` operands say where the derivative is taken.
+    """
 
     if TYPE_CHECKING:
 
@@ -136,7 +139,7 @@ class LinearAtPoint(Derivative):
         return dict(enumerate(values))
 
     def _not_linear(self, positions: Collection[int]) -> TypeError:
-        """For operands of which some belong to the point."""
+        """The error for a transposition in some of the point's own operands."""
         raise NotImplementedError
 
 
@@ -181,7 +184,7 @@ class Rule:
         return [a for a in candidates if self.wrt is None or a.is_in(self.wrt)]
 
     def covered_operands(self, call: TracedCall) -> tuple[int, ...]:
-        """Those that can have a tangent."""
+        """The indices of the floating operands among the arguments that the rule covers."""
         indices = (index for argument in self.covered(call.origin) for index in argument.operands)
         return tuple(index for index in indices if call.operands[index].is_inexact)
 
@@ -197,7 +200,11 @@ class Rule:
 
 
 class ForwardPass(Derivative):
-    """Runs in a call's place, on its operands. After the call's results it has some for a rule."""
+    """An operation that runs in the place of a call that is being differentiated.
+
+    It takes the call's operands. It gives the call's results, and then what a rule needs: a ticket,
+    a Jacobian or a record.
+    """
 
     if TYPE_CHECKING:
 
@@ -208,7 +215,7 @@ class ForwardPass(Derivative):
         return {}
 
     def on_demand(self) -> Self:
-        """One that is the plain call, unless `require` is called before it is lowered."""
+        """A copy that runs the plain call, unless `require` is called before it is lowered."""
         return self
 
     def require(self) -> None:
@@ -244,7 +251,7 @@ class DeferredRule(Rule):
         return self.needs is None or argument.is_in(self.needs)
 
     def forward_pass(self, call: TracedCall) -> ForwardPass | None:
-        """The one whose last result it needs, with all the primals."""
+        """The forward pass whose last result this rule needs, if there is one."""
         return None
 
     def push_forward(self, point: Point, tangents: Values, live: Sequence[int]) -> Values:

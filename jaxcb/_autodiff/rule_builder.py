@@ -123,7 +123,7 @@ class RuleBuilder:
         keywords: dict[str, Node],
         out: Node,
         point: Point,
-        saved: calls.Saved,
+        saved: calls.SavedTicket,
     ) -> Values:
         for index, port in enumerate(self.call.operands):
             if index not in self._primal_places:
@@ -137,7 +137,7 @@ class RuleBuilder:
 
     def _call(self, positional: Sequence[Node], keywords: dict[str, Node], out: Node) -> Call:
         call = Call(
-            callee=dataclasses.replace(self.call.callee, name=self.name),
+            callee=self.call.callee.for_rule(self.rule.kind),
             operands=tuple(self._operands),
             results=tuple(self._results),
             positional=tuple(positional),

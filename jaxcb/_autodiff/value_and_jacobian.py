@@ -107,7 +107,7 @@ class ValueAndJacobian(ForwardPass):
 
         own = dataclasses.replace(
             returning(call),
-            callee=dataclasses.replace(call.callee, name=str(self)),
+            callee=call.callee.for_rule(self.rule.kind),
             results=self.results,
             out=Group((origin.returned, nodes.substitute(origin.returned, row))),
         )

@@ -8,7 +8,10 @@ from typing import Any
 
 
 class Cache:
-    """Few keys that hold objects are kept, since those may be large."""
+    """Keeps the 4,096 latest values whose keys are plain data, and 64 of the others.
+
+    A key that is not plain keeps a user's objects alive, and those may be large.
+    """
 
     def __init__(self) -> None:
         self._slots: dict[bool, Callable[[Hashable], list[Any]]] = {}

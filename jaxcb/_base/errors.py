@@ -21,7 +21,14 @@ from jaxcb._base import _compat
 
 
 class CallbackError(RuntimeError):
-    """Misuse that jaxcb detected during a call, such as an `out` that was never written."""
+    """Misuse that jaxcb detected during a call, such as an `out` that was never written.
+
+    ```python
+    idle = jaxcb.buffer_callback(lambda x, out: None)
+    with pytest.raises(jaxcb.CallbackError, match="never wrote"), jaxcb.original_errors():
+        idle(1.0).block_until_ready()
+    ```
+    """
 
     __module__ = "jaxcb"
 
@@ -99,7 +106,7 @@ _guard = threading.Lock()
 def misuse(
     kind: str, name: str, port: str = "", detail: int = 0, option: str = ""
 ) -> CallbackError:
-    """`option` is the one that lets the function write to an input."""
+    """Words a fault that the handler has found. `option` is the remedy for a changed input."""
     text = _MISUSES[kind].format(port=port, detail=detail, option=option)
     return CallbackError(f"{name} {text}")
 
@@ -114,9 +121,9 @@ def kept(name: str, port: str, copy_method: str, is_out: bool) -> CallbackError:
     else:
         remedy = "Declare the callback with copy_inputs=True, or with that argument's name"
     error = CallbackError(
-        f"{name} kept a reference to {port}, or to a slice or an export of it, after the call. "
-        f"That memory is XLA's, and is reused. {remedy}. Or keep a {copy_method}, or share work "
-        "through jaxcb.memoize."
+        f"{name} kept a reference to {port}, or to a slice or an export of it, after the call, "
+        "as a solver object, a closure or a log record can. That memory is XLA's, and is reused. "
+        f"{remedy}. Or keep a {copy_method}, or share work through jaxcb.memoize."
     )
     error.__dict__["_is_kept"] = True
     return error
@@ -132,7 +139,7 @@ def is_awaited() -> bool:
 
 
 class Failure(Exception):
-    """Its `args` are an exception, the index of its element, and its traceback as text."""
+    """A failed call. Its `args` are the exception, its batch index, and its traceback as text."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         error, index, details = self.args
@@ -153,10 +160,9 @@ def _failure_from_afar(error: BaseException, index: Sequence[int], details: str)
     return Failure(error, index, details)
 
 
-def describe(name: str, error: BaseException, index: Sequence[int], copy_method: str) -> Failure:
+def describe(error: BaseException, index: Sequence[int]) -> Failure:
     if isinstance(error, Failure):
         return error
-    error = _explained(name, error, copy_method)
     return Failure(error, index, "".join(traceback.format_exception(error)))
 
 
@@ -173,14 +179,17 @@ def record(name: str, failure: Failure) -> str:
     return text.replace("\0", r"\0").encode(errors="backslashreplace").decode().rstrip()
 
 
-def _explained(name: str, error: BaseException, copy_method: str) -> BaseException:
+def explained(
+    name: str, error: BaseException, copy_method: str, gives_cotangents: bool
+) -> BaseException:
+    """Adds the remedy to another library's error, where its cause is likely to be the callback."""
     if _compat.is_forbidden_jax_error(error):
-        explained = CallbackError(
+        refusal = CallbackError(
             f"{name} called JAX, which can hang if it waits for this program. Use NumPy there (jnp "
             "functions and operators on jax.Array count as JAX), or declare calls_jax=True."
         )
-        explained.__cause__ = error
-        return explained
+        refusal.__cause__ = error
+        return refusal
     if isinstance(error, _TRACER_ERRORS):
         _add_hint(error, re.compile(""), _TRACER_HINT.format(name=name))
     elif isinstance(error, ValueError | TypeError | BufferError):
@@ -189,7 +198,7 @@ def _explained(name: str, error: BaseException, copy_method: str) -> BaseExcepti
         if cast := _REFUSED_CAST.search(str(error)):
             hint = f"jaxcb: if that is the `out` of {name}, declare it with result_shape_dtypes."
             error.add_note(hint + f" By default it is {cast[1]} if the arguments are.")
-        if name.endswith((".def_vjp", ".def_transpose")):
+        if gives_cotangents:
             _add_hint(error, _BROADCAST, _BROADCAST_HINT.format(name=name))
     return error
 
@@ -204,6 +213,12 @@ class original_errors(ContextDecorator):
     """A context manager that raises a callback's own exception, in place of JAX's error about it.
 
     JAX may report a failure only when the result is used, so wait for it inside the block.
+
+    ```python
+    inverse = jaxcb.buffer_callback(lambda a: np.linalg.inv(a))
+    with pytest.raises(np.linalg.LinAlgError), jaxcb.original_errors():
+        inverse(jnp.zeros((2, 2))).block_until_ready()
+    ```
     """
 
     __module__ = "jaxcb"

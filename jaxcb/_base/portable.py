@@ -22,11 +22,13 @@ _WRAPPER_NAMES = ("__name__", "__qualname__", "__signature__", "__wrapped__")
 
 
 class Portable:
-    """By name if it can be imported, and otherwise as a recipe: the public calls that made it.
+    """A wrapper that is pickled by name if it can be imported, and otherwise as a recipe.
 
-    A recipe is followed on first use, because while a cycle is being unpickled the functions in it
-    are still incomplete. All state is in slots, since `functools.wraps` copies `__dict__` into each
-    wrapper, such as that of `jax.vmap`.
+    A *recipe* lists the public calls that made the wrapper. It is followed on first use and not on
+    loading, because while a cycle is being unpickled the functions in it are still incomplete.
+
+    All state is in slots, since `functools.wraps` copies `__dict__` into each further wrapper, such
+    as that of `jax.vmap`.
     """
 
     __slots__ = ("__dict__", "__weakref__", "_carrier", "_pending", "_recipe")
@@ -90,7 +92,7 @@ class Portable:
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Is itself, as a function is, unless it holds objects that `deepcopy` would copy."""
+        """Returns itself, as a function does, unless it wraps an object with state."""
         recipe = getattr(self, "_recipe", None)
         if recipe is None or not any(map(_has_state, _callables(recipe))):
             return self
@@ -104,7 +106,11 @@ class Portable:
         return duplicate
 
     def _new_carrier(self) -> Callable[[], None]:
-        """A function, which `pickle` sends by name, and cloudpickle with its attributes."""
+        """A dummy function that holds the recipe, for a callback that is a global of `__main__`.
+
+        `pickle` sends a function by name, and cloudpickle by value with its attributes. So each
+        treats the callback as it would treat a plain function of that script.
+        """
         carrier = types.FunctionType((lambda: None).__code__, {"__name__": self.__module__})
         carrier.__qualname__ = vars(self)["__qualname__"] + "._carrier"
         vars(carrier)["recipe"] = self._recipe
@@ -112,7 +118,7 @@ class Portable:
 
 
 @dataclass(frozen=True)
-class Local:
+class NotPickled:
     """An option that a copy keeps, and that is None after pickling, such as an executor."""
 
     value: Any
@@ -132,7 +138,10 @@ class _ThroughOwner:
 
 
 def findable(function: Any) -> Any:
-    """What to pickle for a function whose name now means its callback, or a later rule."""
+    """What to pickle for a function that `pickle` cannot find by its name.
+
+    After `@buffer_callback`, that name means the callback. Rules are often all called `_`.
+    """
     is_plain = isinstance(function, types.FunctionType)
     if not is_plain or _lookup(function.__module__, function.__qualname__) is function:
         return function
@@ -189,7 +198,9 @@ def _follow(recipe: dict[str, Any], owner: Portable) -> Any:
             f"reads up to {_VERSION}. Upgrade jaxcb."
         )
     maker, args, kwargs = recipe["maker"]
-    made = maker(*args, **{k: v.value if isinstance(v, Local) else v for k, v in kwargs.items()})
+    made = maker(
+        *args, **{k: v.value if isinstance(v, NotPickled) else v for k, v in kwargs.items()}
+    )
     _following.unfinished[id(owner)] = made
     try:
         for method, arguments, function in recipe["steps"]:

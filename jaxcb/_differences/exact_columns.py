@@ -20,7 +20,7 @@ from jaxcb._differences.numerics import products
 from jaxcb._differences.numerics.lines import BATCH_BYTES
 from jaxcb._differences.numerics.steps import Array
 from jaxcb._differences.options import SteppedOperand
-from jaxcb._model.operation import Driver, Evaluate, Operation, Port, Request
+from jaxcb._model.operation import Driver, DriverRequest, Evaluate, Operation, Port
 from jaxcb._primitive import primitive
 from jaxcb._tracing.arguments import Argument
 from jaxcb._tracing.origin import Origin, TracedCall
@@ -90,7 +90,9 @@ class _Columns(Derivative, Driver):
     def driven(self, operands: Sequence[Port]) -> list[tuple[Operation, Sequence[Port]]]:
         return [(self.forward, [*operands[: self.forward.point_size], *self.results])]
 
-    def drive(self, operands: Sequence[Array], request: Request, evaluate: Evaluate) -> list[Array]:
+    def drive(
+        self, operands: Sequence[Array], request: DriverRequest, evaluate: Evaluate
+    ) -> list[Array]:
         point, cotangents = operands[: self.forward.point_size], operands[self.forward.point_size :]
         # JAX's cotangent of a + ib is d/da - i d/db.
         cotangents = [x.conj() if dtypes.is_complex(x.dtype) else x for x in cotangents]
@@ -119,7 +121,7 @@ class _Columns(Derivative, Driver):
         group: Group,
         point: Sequence[Array],
         batch: vectors.Batch,
-        request: Request,
+        request: DriverRequest,
         evaluate: Evaluate,
         colours: slice,
     ) -> Array:
@@ -135,7 +137,7 @@ class _Columns(Derivative, Driver):
         forward = self.forward.restricted(inputs, range(len(self.forward.live)))
         forward = dataclasses.replace(forward, is_direction=(True,) * len(new) + self.is_direction)
         pushed = evaluate(
-            forward, operands, Request(len(new) + batch.rank, None, (), request.is_tolerant)
+            forward, operands, DriverRequest(len(new) + batch.rank, None, (), request.is_tolerant)
         )
         slopes = vectors.flatten(pushed, len(new) + batch.rank)
         return slopes.reshape(len(ones), batch.size, -1).swapaxes(0, 1)

@@ -17,8 +17,8 @@ from jaxcb._autodiff import flat
 from jaxcb._autodiff.rule import Derivative, LinearAtPoint
 from jaxcb._autodiff.values import Values
 from jaxcb._base import dtypes
-from jaxcb._base.advice import Adviser
 from jaxcb._base.dtypes import DType
+from jaxcb._base.warn_once import WarnOnce
 from jaxcb._differences import complex_step
 from jaxcb._differences.groups import Group, check_columns, grouped
 from jaxcb._differences.numerics import products
@@ -28,13 +28,21 @@ from jaxcb._differences.options import SteppedOperand, check_shapes
 from jaxcb._differences.record import Layout
 from jaxcb._differences.sampling import Sampling
 from jaxcb._differences.vectors import Batch
-from jaxcb._model.operation import LOOPED_METHODS, Call, Driver, Evaluate, Operation, Port, Request
+from jaxcb._model.operation import (
+    LOOPED_METHODS,
+    Call,
+    Driver,
+    DriverRequest,
+    Evaluate,
+    Operation,
+    Port,
+)
 from jaxcb._tracing.origin import TracedCall
 
 
 @dataclass(frozen=True)
 class OfDifferences(Derivative, Driver):
-    """Its first operands are the function's, and then comes a record."""
+    """A base for the drivers of differences. Their operands are the function's, then a record."""
 
     call: TracedCall
     #: The call itself, or one of its derivatives.
@@ -48,7 +56,7 @@ class OfDifferences(Derivative, Driver):
     live: tuple[int, ...]
     #: Whether the function can take many points at once.
     is_batched: bool
-    adviser: Adviser = field(repr=False)
+    once: WarnOnce = field(repr=False)
     role: Literal["alone", "inner", "outer"] = "alone"
     #: The operands that complex steps make complex.
     complex_operands: tuple[int, ...] = ()
@@ -90,7 +98,7 @@ class OfDifferences(Derivative, Driver):
         return [(self.precise_function, [*map(self.precise, operands[: self.function_size])])]
 
     def rank_for(self, batch_rank: int) -> int:
-        """The function's batch axes. A vectorised one gets no fewer than it is used to."""
+        """How many batch axes the function gets. A vectorised one gets no fewer than usual."""
         if self.callee.vmap_method in LOOPED_METHODS:
             return 1
         return max(batch_rank, self.is_batched)
@@ -100,7 +108,7 @@ class OfDifferences(Derivative, Driver):
         return Scheme(self.method, float(limits.eps), float(limits.tiny), self.step, self.role)
 
     def _types(self, stepped: Sequence[SteppedOperand]) -> list[DType]:
-        """Those that the function's values pass through."""
+        """The dtypes that the function's values pass through. The narrowest sets the step."""
         types = [port.dtype for port in (*self.live_ports.values(), *(own.port for own in stepped))]
         if isinstance(self.function, OfDifferences):
             types += self.function._types(self.function.stepped)
@@ -118,7 +126,10 @@ class OfDifferences(Derivative, Driver):
 
 @dataclass(frozen=True)
 class SavedSlopes(OfDifferences):
-    """Each operand's slopes for the forward pass to save, by rows, and within any pattern."""
+    """Gives the Jacobian in each operand, for the forward pass to save.
+
+    Each is flat: the rows of a dense matrix, or the entries of a sparse one.
+    """
 
     def __str__(self) -> str:
         return f"slopes({self.function})"
@@ -138,7 +149,9 @@ class SavedSlopes(OfDifferences):
         stepped = tuple(itertools.compress(self.stepped, used))
         return dataclasses.replace(self, stepped=stepped), used
 
-    def drive(self, operands: Sequence[Array], request: Request, evaluate: Evaluate) -> list[Array]:
+    def drive(
+        self, operands: Sequence[Array], request: DriverRequest, evaluate: Evaluate
+    ) -> list[Array]:
         batch = Batch(operands, (), request.batch_rank)
         sampling = Sampling(self, operands, batch, request, evaluate)
         saved = {
@@ -167,9 +180,9 @@ class SavedSlopes(OfDifferences):
 
 @dataclass(frozen=True)
 class Differences(OfDifferences, LinearAtPoint):
-    """The derivative of a function, applied to the last operands.
+    """The derivative of a function, applied to tangents or cotangents.
 
-    Between the record and those come the slopes, if they have been saved.
+    Its operands are the function's, the record, any saved slopes, and then the (co)tangents.
     """
 
     #: The positions of the operands whose slopes are saved, and the results that those are of.
@@ -229,7 +242,9 @@ class Differences(OfDifferences, LinearAtPoint):
     def driven(self, operands: Sequence[Port]) -> list[tuple[Operation, Sequence[Port]]]:
         return [] if self.saved else super().driven(operands)
 
-    def drive(self, operands: Sequence[Array], request: Request, evaluate: Evaluate) -> list[Array]:
+    def drive(
+        self, operands: Sequence[Array], request: DriverRequest, evaluate: Evaluate
+    ) -> list[Array]:
         point, linear = operands[: self.point_size], operands[self.point_size :]
         # JAX's cotangent of a + ib is d/da - i d/db.
         linear = [x.conj() if self.transposed and dtypes.is_complex(x.dtype) else x for x in linear]

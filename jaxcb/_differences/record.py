@@ -27,7 +27,7 @@ from jaxcb._base import dtypes
 from jaxcb._differences import vectors
 from jaxcb._differences.numerics.steps import Array
 from jaxcb._model.functions import PythonFunction, name_of
-from jaxcb._model.operation import Callee, Driver, Evaluate, Port, Request
+from jaxcb._model.operation import Callee, Driver, DriverRequest, Evaluate, Port
 from jaxcb._primitive import primitive
 from jaxcb._tracing.origin import TracedCall
 
@@ -37,7 +37,10 @@ _SAMPLE = 64
 
 @dataclass(frozen=True)
 class Layout:
-    """A record is 32-bit words, since the program may have no type as wide as `compute_dtype`."""
+    """The fields of a record.
+
+    It travels as 32-bit words, since the program may have no type as wide as `compute_dtype`.
+    """
 
     tag: int
     operands: int
@@ -68,7 +71,10 @@ class Layout:
 
     @np.errstate(invalid="ignore")
     def is_for_primals(self, record: Array, operands: Sequence[Array]) -> Array:
-        """Where two branches call one function, the record may be one's and the primals not."""
+        """For each element, whether the record was made for these primals.
+
+        Where two branches call one function, the record may be one's and the primals the other's.
+        """
         found, slack = _summaries(operands[: self.operands], record.ndim)
         is_like: Array = ~(np.abs(found - record["summaries"]) > slack).any(-1)
         return is_like
@@ -76,14 +82,18 @@ class Layout:
 
 @dataclass(frozen=True)
 class Record(Derivative):
-    """Its last result is the record."""
+    """The operation that makes a record, as its last result."""
 
     call: TracedCall
     layout: Layout
 
     @classmethod
     def of(cls, call: TracedCall, depth: int) -> Self:
-        """The tag depends on no object, since Optimistix gives one trace another's saved values."""
+        """The record for a call.
+
+        Its tag depends on no object's identity, since Optimistix gives one trace another's saved
+        values.
+        """
         function = call.callee.function
         source = _source(function.get(), 2) if isinstance(function, PythonFunction) else None
         ports = [(port.name, port.shape) for port in (*call.operands, *call.results)]
@@ -148,7 +158,9 @@ class _Recording(Driver):
     def results(self) -> tuple[Port, ...]:
         return (self.layout.port,)
 
-    def drive(self, operands: Sequence[Array], request: Request, evaluate: Evaluate) -> list[Array]:
+    def drive(
+        self, operands: Sequence[Array], request: DriverRequest, evaluate: Evaluate
+    ) -> list[Array]:
         layout, rank = self.layout, request.batch_rank
         record = np.empty((*primitive.batch_shape(operands, rank), 1), layout.fields)
         fields = record[..., 0]
@@ -164,7 +176,7 @@ class _Recording(Driver):
 
 
 def _source(function: Any, depth: int) -> object:
-    """Tells apart most functions, also two wrappers of others."""
+    """Something of a function's code that tells it from most others, also among wrappers."""
     if not isinstance(function, types.FunctionType):
         return name_of(function)
     code, wrapped = function.__code__, []
@@ -176,7 +188,10 @@ def _source(function: Any, depth: int) -> object:
 
 
 def _summaries(operands: Sequence[Array], rank: int) -> tuple[Array, Array]:
-    """With how far each may be off, since XLA may compute a primal twice and round it otherwise."""
+    """The summary of each operand, and how far it may be off.
+
+    XLA may compute a primal twice, and round it differently each time.
+    """
     means, slacks = np.empty((2, *primitive.batch_shape(operands, rank), len(operands)), "f4")
     with np.errstate(all="ignore"):
         for index, x in enumerate(operands):

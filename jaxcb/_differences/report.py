@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxcb._autodiff import flat
-from jaxcb._base.advice import Adviser
 from jaxcb._base.errors import CallbackError
+from jaxcb._base.warn_once import WarnOnce
 from jaxcb._differences.numerics.findings import Findings, Place
 from jaxcb._differences.numerics.steps import Method
 from jaxcb._model.operation import Port
@@ -20,7 +20,7 @@ def report(
     method: Method,
     inputs: Sequence[Port],
     results: Sequence[Port],
-    adviser: Adviser,
+    once: WarnOnce,
 ) -> None:
     """Raises for a declaration that the function contradicts, and warns of the rest."""
 
@@ -47,7 +47,7 @@ def report(
         place, steps, slopes = findings.unsteady
         shown = np.unique(np.linspace(0, len(steps) - 1, 5).round().astype(int))
         seen = ", ".join(f"{slopes[at]:.4g} at {steps[at]:.2g}" for at in shown)
-        adviser.warn(
+        once.warn(
             f"unsteady in {_port_at(inputs, place.inputs[0])[0].name}",
             f"{name}: the derivative of {entry_name(results, place.result)} in {moved(place)} is "
             f"NaN, since no step gives a steady slope. The slopes, by step, were {seen}. The "
@@ -55,7 +55,7 @@ def report(
             "same, give def_finite_difference a step= and a scale=, or the domain's bounds=.",
         )
     if findings.stairs:
-        adviser.warn(
+        once.warn(
             "stairs",
             f"{name}: short steps in {moved(findings.stairs)} changed nothing and long ones did, "
             "so jaxcb takes that for rounding, and gives the slope of the long ones. If the "

@@ -14,7 +14,7 @@ from jaxcb._autodiff.approximation import Approximation, Curvature, second_deriv
 from jaxcb._autodiff.rule import DeferredRule, DirectRule, Point, choose, declared, missing_order
 from jaxcb._autodiff.values import Values, add_up, inexact
 from jaxcb._base import dtypes
-from jaxcb._base.advice import Adviser
+from jaxcb._base.warn_once import WarnOnce
 from jaxcb._differences import call_patterns, complex_step, options
 from jaxcb._differences.exact_columns import ExactColumnsRule
 from jaxcb._differences.numerics.sparsity import Pattern
@@ -43,7 +43,7 @@ class FiniteDifferenceRule(Approximation):
     scales: ByArgument[options.Scale]
     bounds: ByArgument[options.Bounds]
     patterns: ByArgument[Pattern]
-    adviser: Adviser = field(default_factory=Adviser, repr=False)
+    once: WarnOnce = field(default_factory=WarnOnce, repr=False)
 
     @classmethod
     def declare(
@@ -84,7 +84,7 @@ class FiniteDifferenceRule(Approximation):
         return (ValueRecord if with_value else Record).of(call, self.depth(call))
 
     def record_at(self, point: Point) -> Record:
-        """The one that the point has, or else a new one."""
+        """The record operation that the point already has, or else a new one."""
         known = (own for own in (point.forward_pass, *point.computed) if isinstance(own, Record))
         return next(known, None) or self.record(point.call, with_value=False)
 
@@ -165,7 +165,7 @@ class FiniteDifferenceRule(Approximation):
             stepped=tuple(stepped),
             live=tuple(inexact(derivative.results) if of.live is None else of.live),
             is_batched=self.can_batch(call, [*moved.values()]),
-            adviser=self.adviser,
+            once=self.once,
             role="outer" if inner and inner.role == "inner" else "alone",
         )
         differences.check_shapes(of.operands)
@@ -199,7 +199,7 @@ class FiniteDifferenceRule(Approximation):
             stepped=self.stepped(call, operands),
             live=tuple(live),
             is_batched=self.can_batch(call, operands),
-            adviser=self.adviser,
+            once=self.once,
             complex_operands=tuple(complex_operands),
         )
 
@@ -231,7 +231,10 @@ class FiniteDifferenceRule(Approximation):
 
     @staticmethod
     def can_batch(call: TracedCall, moved: Collection[int]) -> bool:
-        """Without a signature, a new leading axis misaligns arrays of different ranks."""
+        """Whether the function can take many points in one batch.
+
+        Without a signature, a new leading axis misaligns arrays of different ranks.
+        """
         method = call.callee.vmap_method
         ranks = {
             len(port.shape)
@@ -242,7 +245,7 @@ class FiniteDifferenceRule(Approximation):
 
 
 def _patterns_of(of: Curvature, own: SteppedOperand) -> tuple[Pattern, ...] | None:
-    """Those of a first derivative in one of the call's operands."""
+    """The sparsity of a first derivative's results in one of the call's operands."""
     call = of.derivative.call
     if not (own.patterns and of.live_in):
         return None
@@ -260,7 +263,7 @@ def _patterns_of(of: Curvature, own: SteppedOperand) -> tuple[Pattern, ...] | No
 
 @dataclass(frozen=True)
 class FirstDifferences(Differences):
-    """Those of the call itself, which can be differenced once more."""
+    """The differences of the call itself, which can be differenced once more."""
 
     def jvp(self, operands: Sequence[jax.Array], tangents: Values, batch_rank: int) -> Values:
         parts = [self._linear_tangents(operands, tangents, batch_rank)]

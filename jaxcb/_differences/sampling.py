@@ -18,21 +18,24 @@ from jaxcb._differences.numerics.lines import BATCH_BYTES, Neighbourhood
 from jaxcb._differences.numerics.steps import Array, reach_of
 from jaxcb._differences.options import SteppedOperand
 from jaxcb._differences.report import report
-from jaxcb._model.operation import Evaluate, Operation, Request
+from jaxcb._model.operation import DriverRequest, Evaluate, Operation
 
 if TYPE_CHECKING:
     from jaxcb._differences.operations import OfDifferences
 
 
 class Sampling:
-    """`elements` are those of the batch at which the program has really called the function."""
+    """Evaluates the function around each element of a batch.
+
+    It leaves out the elements whose record shows that the program never called the function there.
+    """
 
     def __init__(
         self,
         operation: OfDifferences,
         point: Sequence[Array],
         batch: vectors.Batch,
-        request: Request,
+        request: DriverRequest,
         evaluate: Evaluate,
     ) -> None:
         self._operation, self._batch, self._request = operation, batch, request
@@ -82,9 +85,7 @@ class Sampling:
         for element in sorted(findings.failed & failures.keys()) if is_tolerant else ():
             self._values(np.array([element]), group, failures[element][None], is_tolerant=False)
         results = [*operation.live_ports.values()]
-        report(
-            str(operation.call), findings, scheme.method, group.ports, results, operation.adviser
-        )
+        report(str(operation.call), findings, scheme.method, group.ports, results, operation.once)
 
     def _distinct(self, elements: Array, points: Array) -> tuple[Array | slice, Array | slice]:
         """An outer difference brings the same point once for each (co)tangent."""
@@ -162,7 +163,7 @@ class Sampling:
                 for at, x in enumerate(self._operands)
             ]
             members, shape = self._members
-            request = Request(
+            request = DriverRequest(
                 operation.rank_for(batch.rank), members[elements[places]], shape, is_tolerant
             )
             return self._results(function, operands, request, len(elements[places]), is_complex)
@@ -174,7 +175,7 @@ class Sampling:
         self,
         function: Operation,
         operands: Sequence[Array],
-        request: Request,
+        request: DriverRequest,
         count: int,
         is_complex: bool,
     ) -> Array:

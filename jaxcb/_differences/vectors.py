@@ -35,7 +35,11 @@ def unflatten(vectors: Array, ports: Sequence[Port]) -> list[Array]:
 
 
 class Batch:
-    """Each point is an *element*. The (co)tangents that share one are its *directions*."""
+    """Converts between a driver's batched arrays and vectors.
+
+    Each point of the batch is an *element*. The (co)tangents that share a point, as under `jacfwd`,
+    are its *directions*.
+    """
 
     def __init__(self, point: Sequence[Array], linear: Sequence[Array], rank: int) -> None:
         self.rank, self.shape = rank, batch_shape(point, rank)
@@ -47,7 +51,7 @@ class Batch:
         )
 
     def rows(self, x: Array, elements: Array) -> Array:
-        """Those of some elements, or one row if they all share it."""
+        """An array's rows for some elements, or a single row if they all share it."""
         own, core = x.shape[: self.rank], x.shape[self.rank :]
         if math.prod(own) == 1:
             return x.reshape(1, *core)
@@ -67,6 +71,6 @@ class Batch:
         return vectors.reshape(self.size, *[self.directions] * has_directions, vectors.shape[-1])
 
     def arrays(self, vectors: Array, ports: Sequence[Port]) -> list[Array]:
-        """From vectors with directions."""
+        """The inverse of `vectors` with `has_directions`."""
         vectors = vectors.reshape(*(self._whole[axis] for axis in self._order), vectors.shape[-1])
         return unflatten(vectors.transpose(*np.argsort(self._order), self.rank), ports)

@@ -15,9 +15,9 @@ from jaxcb import _core
 from jaxcb._lowering import via_host
 from jaxcb._lowering.nested import NestedCalls, calls_within
 from jaxcb._model.functions import PythonFunction
-from jaxcb._model.operation import Call, Callee, Driver, HostArray, Port, Request
+from jaxcb._model.operation import Call, Callee, Driver, DriverRequest, HostArray, Port
 from jaxcb._routes import python, wrappers
-from jaxcb._routes.route import Route, Setting
+from jaxcb._routes.route import CallSite, Route
 from jaxcb.host.library import Library
 
 #: Stands where a callee has its function. The route has the real one.
@@ -25,7 +25,10 @@ _DRIVE = PythonFunction(Driver.drive)
 
 
 def call_of(driver: Driver, avals: Sequence[Any], batch_rank: int, platform: str) -> Call:
-    """On an accelerator it needs the stream only if one of the calls within it does."""
+    """The call that runs a driver.
+
+    On an accelerator it goes through the host, unless one of the calls within it needs the stream.
+    """
     operands = tuple(Port("an operand", aval.shape[batch_rank:], aval.dtype) for aval in avals)
     calls = [*calls_within(driver, operands, platform)]
     is_on_host = bool(calls) and all(via_host.is_needed(call, platform) for call in calls)
@@ -43,15 +46,15 @@ def call_of(driver: Driver, avals: Sequence[Any], batch_rank: int, platform: str
     return Call(callee, operands, results, (), (), None, x64=True, driver=driver)
 
 
-def driver_route(setting: Setting, platform: str) -> Route:
-    call, nested = setting.call, NestedCalls(setting, platform)
-    driver, is_on_host = call.driver, setting.platform == "cpu"
+def driver_route(site: CallSite, platform: str) -> Route:
+    call, nested = site.call, NestedCalls(site, platform)
+    driver, is_on_host = call.driver, site.platform == "cpu"
     assert driver is not None
 
     def drive() -> None:
         read = _view if is_on_host else _copy
         operands = [read(index, port) for index, port in enumerate(call.operands)]
-        results = driver.drive(operands, Request(setting.batch_rank), nested.evaluate)
+        results = driver.drive(operands, DriverRequest(site.batch_rank), nested.evaluate)
         for index, (port, result) in enumerate(
             zip(call.results, results, strict=True), len(operands)
         ):
@@ -71,7 +74,7 @@ def driver_route(setting: Setting, platform: str) -> Route:
         return wrappers.SETTLED
 
     wrapped = wrappers.Wrapped(PythonFunction(run_batch))
-    route = python.route_to(setting, wrapped, None, Library(), None)
+    route = python.route_to(site, wrapped, None, Library(), None)
     return dataclasses.replace(route, is_current=nested.is_current)
 
 

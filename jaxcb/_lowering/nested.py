@@ -24,15 +24,15 @@ from jaxcb._model.operation import (
     LOOPED_METHODS,
     Call,
     Driver,
+    DriverRequest,
     HostArray,
     NanOn,
     Operation,
     Port,
-    Request,
 )
 from jaxcb._primitive import primitive
 from jaxcb._routes.choice import route_for, shared_operands
-from jaxcb._routes.route import Client, Setting, make_plan
+from jaxcb._routes.route import CallOwner, CallSite, make_plan
 
 _ANY_EXCEPTION = NanOn((Exception,))
 
@@ -70,7 +70,10 @@ def _traced(operation: Operation, types: Sequence[Any], batch_rank: int, platfor
 
 
 def calls_within(operation: Operation, operands: Sequence[Port], platform: str) -> Iterator[Call]:
-    """Raises what tracing them raises, so that this does not wait until the program runs."""
+    """The calls that an operation will make.
+
+    Tracing them here reports a mistake in a rule before the program runs.
+    """
     if isinstance(operation, Driver):
         for driven, ports in operation.driven(operands):
             yield from calls_within(driven, ports, platform)
@@ -90,8 +93,8 @@ def calls_within(operation: Operation, operands: Sequence[Port], platform: str) 
         yield operation
 
 
-class _NestedClient(Client):
-    """Serves one run of its plan at a time."""
+class _DriverOwner(CallOwner):
+    """Keeps a failure for the driver to raise. It serves one run of its plan at a time."""
 
     failure: errors.Failure | None = None
 
@@ -110,7 +113,7 @@ class _NestedClient(Client):
 class NestedCalls:
     """Keeps the plans of one driver. Several threads may use it at once."""
 
-    def __init__(self, outer: Setting, platform: str) -> None:
+    def __init__(self, outer: CallSite, platform: str) -> None:
         self._outer, self._platform = outer, platform
         self._jaxprs, self._idle_plans = Cache(), Cache()
         self._currency: dict[Hashable, Callable[[], bool]] = {}
@@ -119,7 +122,7 @@ class NestedCalls:
         return all(is_current() for is_current in [*self._currency.values()])
 
     def evaluate(
-        self, operation: Operation, operands: Sequence[HostArray], request: Request
+        self, operation: Operation, operands: Sequence[HostArray], request: DriverRequest
     ) -> list[HostArray]:
         try:
             return self._evaluate(operation, operands, request)
@@ -142,7 +145,7 @@ class NestedCalls:
         return [np.concatenate(pair) for pair in zip(*halves, strict=True)]
 
     def _evaluate(
-        self, operation: Operation, operands: Sequence[HostArray], request: Request
+        self, operation: Operation, operands: Sequence[HostArray], request: DriverRequest
     ) -> list[HostArray]:
         rank = request.batch_rank
         if isinstance(operation, Driver):
@@ -181,7 +184,9 @@ class NestedCalls:
             known.update(zip(equation.outvars, found, strict=True))
         return [*map(read, jaxpr.outvars)]
 
-    def _run(self, call: Call, operands: Sequence[HostArray], request: Request) -> list[HostArray]:
+    def _run(
+        self, call: Call, operands: Sequence[HostArray], request: DriverRequest
+    ) -> list[HostArray]:
         if _core.is_interrupted():
             raise errors.misuse("interrupted", str(call))
         rank, loop_rank = request.batch_rank, call.loop_rank(request.batch_rank)
@@ -196,31 +201,31 @@ class NestedCalls:
         shapes = [(*(min(size, 2) for size in own[:loop_rank]), *own[loop_rank:]) for own in shapes]
         idle = self._idle_plans.get((call, request.is_tolerant, *shapes), list, is_plain=False)
         try:
-            plan, client = idle.pop()
+            plan, owner = idle.pop()
         except IndexError:
-            plan, client = self._plan(call, shapes, request)
-        client.request = request
+            plan, owner = self._plan(call, shapes, request)
+        owner.request = request
         on_device = self._outer.platform != "cpu" and not via_host.is_needed(call, self._platform)
         refusal = plan.run_nested([(x.ctypes.data, x.shape) for x in buffers], on_device)
-        failure, client.failure = client.failure, None
-        idle.append((plan, client))
+        failure, owner.failure = owner.failure, None
+        idle.append((plan, owner))
         if refusal:
             raise failure or errors.CallbackError(refusal)
         return buffers[len(operands) :]
 
     def _plan(
-        self, call: Call, batches: Sequence[tuple[int, ...]], request: Request
-    ) -> tuple[_core.Plan, _NestedClient]:
+        self, call: Call, batches: Sequence[tuple[int, ...]], request: DriverRequest
+    ) -> tuple[_core.Plan, _DriverOwner]:
         rank, is_on_host = request.batch_rank, via_host.is_needed(call, self._platform)
         loop_rank = call.loop_rank(rank) if call.callee.executor is None else 0
 
-        def setting_with(nan_on: NanOn | None) -> Setting:
+        def site_with(nan_on: NanOn | None) -> CallSite:
             callee = dataclasses.replace(call.callee, nan_on=nan_on)
             own = dataclasses.replace(call.without_origin(), callee=callee)
             return dataclasses.replace(
                 self._outer,
                 call=own,
-                client=client,
+                owner=owner,
                 platform="cpu" if is_on_host else self._outer.platform,
                 batch_rank=rank,
                 loop_rank=loop_rank,
@@ -229,20 +234,23 @@ class NestedCalls:
                 shared=shared_operands(call, rank, tuple(batches)),
             )
 
-        client = _NestedClient(call)
-        setting = setting_with(None if request.is_tolerant else call.callee.nan_on)
-        route = route_for(setting, self._platform)
+        owner = _DriverOwner(call)
+        site = site_with(None if request.is_tolerant else call.callee.nan_on)
+        route = route_for(site, self._platform)
         is_looped = call.callee.vmap_method in LOOPED_METHODS
         if request.is_tolerant and is_looped and isinstance(route.for_handler, _core.PythonRoute):
             # So that one failure does not cost the other places a second call.
-            setting = setting_with(_ANY_EXCEPTION)
-            route = route_for(setting, self._platform)
+            site = site_with(_ANY_EXCEPTION)
+            route = route_for(site, self._platform)
         self._currency[call] = route.is_current
-        return make_plan(setting, route), client
+        return make_plan(site, route), owner
 
 
 def _is_tolerable(error: BaseException, operation: Operation) -> bool:
-    """Misuse is no sign of a step that is too long. A C function's status is."""
+    """Whether an error may only mean that a step was too long.
+
+    A `CallbackError` is misuse, and so does not, unless it stands for a C function's status.
+    """
     is_misuse = isinstance(error, errors.CallbackError)
     is_misuse &= not isinstance(operation.callee.function, NativeFunction)
     return isinstance(error, Exception) and not is_misuse and not _core.is_interrupted()

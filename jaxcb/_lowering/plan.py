@@ -11,7 +11,7 @@ from jaxcb._base.fingerprints import fingerprint
 from jaxcb._lowering.drivers import driver_route
 from jaxcb._model.operation import Call
 from jaxcb._routes.choice import route_for, shared_operands
-from jaxcb._routes.route import Client, Setting, make_plan
+from jaxcb._routes.route import CallOwner, CallSite, make_plan
 
 # Executables own their plans. Sharing equal ones gives a call the same key in every program.
 _plans: weakref.WeakValueDictionary[Hashable, _core.Plan] = weakref.WeakValueDictionary()
@@ -33,9 +33,9 @@ def plan_for(
         return plan
 
     loop_rank = call.loop_rank(batch_rank) if call.callee.executor is None else 0
-    setting = Setting(
+    site = CallSite(
         call=call,
-        client=Client(call),
+        owner=CallOwner(call),
         platform="cpu" if via_host else platform,
         batch_rank=batch_rank,
         loop_rank=loop_rank,
@@ -44,9 +44,9 @@ def plan_for(
         fills_pool=platform == "cpu" and num_devices > 1 and num_devices >= _compat.cpu_pool_size(),
         shared=shared_operands(call, batch_rank, operand_batches),
     )
-    route = driver_route(setting, platform) if call.driver else route_for(setting, platform)
+    route = driver_route(site, platform) if call.driver else route_for(site, platform)
     # The key is in the HLO, so the persistent cache hits only if every process picks the same. The
     # handler moves a plan to the next free key if a live one, of a namesake, has this one.
-    plan = make_plan(setting, route, key=fingerprint(identity))
+    plan = make_plan(site, route, key=fingerprint(identity))
     _is_current[plan], _plans[identity] = route.is_current, plan
     return plan

@@ -58,11 +58,17 @@ def lock_for(key: Hashable) -> _core.Lock:
 
 
 class PythonFunction:
-    """Equal to another if both stand for the same live function."""
+    """A user's function and what is known of it. It equals another for the same live function."""
 
     def __init__(
-        self, function: Callable[..., Any], signature: inspect.Signature | None = None
+        self,
+        function: Callable[..., Any],
+        signature: inspect.Signature | None = None,
+        *,
+        returns_loosely: bool = False,
     ) -> None:
+        #: Whether, as JAX allows, it may return any container for another, and integers that wrap.
+        self.returns_loosely = returns_loosely
         #: The function, or a weak reference to it.
         self.target = function
         self.is_weak = False
@@ -115,6 +121,7 @@ class PythonFunction:
             isinstance(other, PythonFunction)
             and (self._identity, self.is_weak) == (other._identity, other.is_weak)
             and self.parameters.takes_out == other.parameters.takes_out
+            and self.returns_loosely == other.returns_loosely
             # A dead function's address may have gone to another.
             and self.get() is not None
             and other.get() is not None

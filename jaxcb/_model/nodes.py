@@ -1,4 +1,8 @@
-"""Templates for Python values whose arrays are filled in later."""
+"""Templates for Python values whose arrays are filled in later.
+
+The argument `{"u": u, "tag": None}` becomes a `Tree` with one `Operand` for `u`. `realize` turns a
+template back into a value, and `match` takes a returned value apart along one.
+"""
 
 from __future__ import annotations
 
@@ -77,7 +81,10 @@ class WeakStatic(Static):
 
 
 def weak_static(value: object) -> Static:
-    """Weak where that costs nothing: once such an object is dead, no other is equal to it."""
+    """A `WeakStatic` for an object that compares by identity, and a `Static` for any other.
+
+    Once such an object is dead, no later call can pass an equal one, so nothing is lost.
+    """
     kind = type(value)
     by_identity = kind.__hash__ is None or kind.__eq__ is object.__eq__
     return WeakStatic(value) if by_identity and kind.__weakrefoffset__ else Static(value)
@@ -179,7 +186,7 @@ def substitute(node: Node, replacement: Callable[[int], Node]) -> Node:
 
 
 def weakened(node: Node) -> Node:
-    """For a whole argument."""
+    """An argument's template, with a weak reference if the whole argument is static."""
     return weak_static(node.value) if type(node) is Static else node
 
 

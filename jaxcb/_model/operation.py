@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxcb import _core
 from jaxcb._base import _compat, dtypes
-from jaxcb._base.advice import Adviser
 from jaxcb._base.dtypes import DType
+from jaxcb._base.warn_once import WarnOnce
 from jaxcb._model import nodes
 from jaxcb._model.functions import PythonFunction
 from jaxcb._model.native_function import NativeFunction
@@ -25,6 +25,8 @@ HostArray: TypeAlias = np.ndarray[Any, Any]
 
 #: The methods under which the handler loops over the batch.
 LOOPED_METHODS = ("sequential", "parallel")
+#: The arrays of `torch_callback`: tensors that record gradients, with int32 widened to int64.
+AUTOGRAD = "autograd"
 
 
 @dataclass(frozen=True)
@@ -81,15 +83,16 @@ class Code:
 class NanOn:
     exceptions: tuple[type[BaseException], ...]
     #: Shared by a callback's programs and rules, so that only the first failure warns.
-    adviser: Adviser = field(default_factory=Adviser, repr=False)
+    once: WarnOnce = field(default_factory=WarnOnce, repr=False)
 
 
 @dataclass(frozen=True)
 class Callee:
-    """The code to run, and the options that its rules inherit."""
+    """The function to run, with the options that its rules inherit."""
 
     name: str
     function: Function
+    #: The option of that name, or `AUTOGRAD`.
     arrays: str
     vmap_method: str | None
     compute_dtype: DType | None
@@ -102,16 +105,15 @@ class Callee:
     #: Whether every argument is a private copy.
     copies_inputs: bool = False
     calls_jax: bool = False
-    #: Whether it may return any container for another, and integers that wrap around.
-    returns_loosely: bool = False
     #: An `ExecutorSource`.
     executor: nodes.Static | None = None
     nan_on: NanOn | None = None
     progress: bool = False
-    #: Whether it sees int32 operands as int64.
-    widens_indices: bool = False
-    #: Whether its array library records gradients while it runs.
-    records_gradients: bool = False
+    #: If the code is a rule: the name of the method that declared it, after `def_`.
+    rule: str | None = None
+
+    def for_rule(self, kind: str, **changes: Any) -> Callee:
+        return dataclasses.replace(self, name=f"{self.name}.def_{kind}", rule=kind, **changes)
 
     def weakened(self) -> Callee:
         return dataclasses.replace(
@@ -160,7 +162,7 @@ class Operation:
         return False
 
     def for_eager_program(self) -> Operation | None:
-        """A copy that keeps no function alive, or None if it cannot do without."""
+        """A copy that keeps no function alive, to be a key in a cache. None if there is none."""
         return None
 
     def at_compute_precision(self) -> Self:
@@ -176,13 +178,13 @@ class Operation:
         return self, [True] * len(used)
 
     def without_unread_operands(self) -> tuple[Operation, Collection[int]]:
-        """With the positions of those, which `pruned` may have made needless."""
+        """The operation less the operands that `pruned` has made needless, and their positions."""
         return self, ()
 
 
 @dataclass(frozen=True)
-class Request:
-    """How an operation is to be evaluated on host arrays."""
+class DriverRequest:
+    """How a driver wants an operation to be evaluated on host arrays."""
 
     batch_rank: int
     #: For each place along the first axis, the `index` of the batch element that it is for.
@@ -191,23 +193,26 @@ class Request:
     #: Whether a place at which the function raises gets NaN, in silence.
     is_tolerant: bool = False
 
-    def part(self, places: slice) -> Request:
+    def part(self, places: slice) -> DriverRequest:
         members = None if self.members is None else self.members[places]
         return dataclasses.replace(self, members=members)
 
 
-Evaluate: TypeAlias = Callable[[Operation, Sequence[HostArray], Request], list[HostArray]]
+Evaluate: TypeAlias = Callable[[Operation, Sequence[HostArray], DriverRequest], list[HostArray]]
 
 
 class Driver(Operation):
-    """Host code that takes a whole batch, and decides at run time where to evaluate others."""
+    """An operation that is Python code on a whole batch, and evaluates other operations.
+
+    Finite differences are one, since the points that they need depend on the values that they find.
+    """
 
     def driven(self, operands: Sequence[Port]) -> list[tuple[Operation, Sequence[Port]]]:
-        """Those others with their operands, for its own."""
+        """The operations that it will evaluate, each with its operands, given the driver's own."""
         return []
 
     def drive(
-        self, operands: Sequence[HostArray], request: Request, evaluate: Evaluate
+        self, operands: Sequence[HostArray], request: DriverRequest, evaluate: Evaluate
     ) -> Sequence[HostArray]:
         """Results may lack the batch's size along any axis, and have any precision."""
         raise NotImplementedError
@@ -250,7 +255,7 @@ class Call(Operation):
         return slot.index + (0 if isinstance(slot, nodes.Operand) else len(self.operands))
 
     def operand_of(self, slot: nodes.Slot) -> int:
-        """For a leaf of the arguments, which is a result if it is updated in place."""
+        """The operand for a leaf of the arguments. One that is updated in place is a result."""
         index = slot.index if isinstance(slot, nodes.Operand) else self.results[slot.index].donor
         assert index is not None
         return index
@@ -325,7 +330,7 @@ class Call(Operation):
         return dataclasses.replace(self, callee=callee, residual=role)
 
     def without_origin(self) -> Call:
-        """Only what is needed to run it, whatever a subclass adds."""
+        """A plain `Call`, without what tracing has attached for the derivative rules."""
         return Call(**{item.name: getattr(self, item.name) for item in dataclasses.fields(Call)})
 
     def at_compute_precision(self) -> Self:
@@ -336,10 +341,10 @@ class Call(Operation):
                 for port in ports
             )
 
-        if self.callee.compute_dtype is None and not self.callee.widens_indices:
+        if self.callee.compute_dtype is None and self.callee.arrays != AUTOGRAD:
             return self
         operands = convert(self.operands)
-        if self.callee.widens_indices:
+        if self.callee.arrays == AUTOGRAD:
             operands = tuple(map(_with_wide_indices, operands))
         return dataclasses.replace(self, operands=operands, results=convert(self.results))
 

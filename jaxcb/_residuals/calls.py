@@ -19,15 +19,15 @@ from jaxcb._model.operation import LOOPED_METHODS, Call, Callee, Port, ResidualR
 from jaxcb._primitive import primitive
 from jaxcb._residuals import tickets
 from jaxcb._residuals.store import ResidualStore
-from jaxcb._residuals.tickets import Stamp
+from jaxcb._residuals.tickets import CallStamp
 
 
 class Residual:
     """As a static value, stands for the residual in a rule's arguments."""
 
 
-class Absent(enum.Enum):
-    """Stands in the place of a residual."""
+class NoResidual(enum.Enum):
+    """Why a rule has no residual to work with."""
 
     #: JAX has put zeros for the ticket, as in a branch that was not taken. The rule gives zeros.
     UNASKED = enum.auto()
@@ -37,7 +37,7 @@ class Absent(enum.Enum):
     DEFERRED = enum.auto()
 
 
-_DEFER = PythonFunction(lambda: Absent.DEFERRED)
+_DEFER = PythonFunction(lambda: NoResidual.DEFERRED)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class MakesResidual(ResidualRole):
     """Marks a call of `def_fwd`. Its last result is a ticket."""
 
     store: Static
-    stamp: Stamp = field(repr=False)
+    stamp: CallStamp = field(repr=False)
 
     def weakened(self) -> Self:
         return dataclasses.replace(self, store=nodes.weak_static(self.store.value))
@@ -62,7 +62,7 @@ class TakesResidual(ResidualRole):
     forward: Call
     primals: tuple[int, ...]
     #: Of the call that has issued the ticket. It is another's if the rules have several `def_fwd`.
-    issuer: Stamp = field(repr=False)
+    issuer: CallStamp = field(repr=False)
 
     def weakened(self) -> Self:
         return dataclasses.replace(self, forward=self.forward.for_eager_program())
@@ -83,13 +83,13 @@ def with_ticket(results: Sequence[Port]) -> tuple[Port, ...]:
 
 
 def making(call: Call, store: ResidualStore) -> Call:
-    """The call, returning a residual for the store as well."""
+    """The call of a `def_fwd`, with a ticket as one more result."""
     seen = call.at_compute_precision()
     key = seen.for_eager_program()
     with store.guard:
         if (stamp := store.stamps.get(key)) is None:
             signature = fingerprint(seen) % 2**31 | 1
-            stamp = store.stamps[key] = Stamp(signature, hash((key, store)) % 2**31)
+            stamp = store.stamps[key] = CallStamp(signature, hash((key, store)) % 2**31)
     role = MakesResidual(Static(store), stamp)
     return dataclasses.replace(call, results=with_ticket(call.results), residual=role)
 
@@ -113,8 +113,8 @@ def deferred_ticket(forward: Call, batch_rank: int) -> jax.Array:
     return jnp.expand_dims(primitive.bind(call, [], 0)[0], range(batch_rank))
 
 
-class Saved(NamedTuple):
-    """What a forward pass has left for a rule."""
+class SavedTicket(NamedTuple):
+    """The ticket that a forward pass has left for a rule, and the calls behind it."""
 
     #: The call that can make the rule's residual again, and the one that has run.
     forward: Call
@@ -125,13 +125,14 @@ class Saved(NamedTuple):
 def bind_rule(
     rule: Call,
     operands: Sequence[jax.Array],
-    saved: Saved,
+    saved: SavedTicket,
     primals: tuple[int, ...],
     direction_axes: Sequence[int],
 ) -> list[jax.Array]:
-    """`direction_axes` are the batch axes that the forward pass lacked, such as `jacrev`'s.
+    """Binds a rule's call, with the ticket as one more operand.
 
-    The handler loops over those, so that the rule sees the batch that its residual was made for.
+    `direction_axes` are the batch axes that the forward pass lacked, such as `jacrev`'s. The
+    handler loops over those, so that the rule sees the batch that its residual was made for.
     """
     role, ticket = TakesResidual(saved.forward, primals, maker_of(saved.issuer).stamp), saved.ticket
     axes = list(range(ticket.ndim - 1))

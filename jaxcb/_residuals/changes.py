@@ -28,8 +28,8 @@ import jax
 import numpy as np
 
 from jaxcb import _core
-from jaxcb._base.homebound import Homebound, Homes
 from jaxcb._base.portable import Portable
+from jaxcb._base.thread_owned import Inboxes, ThreadOwned
 
 
 class Unchanging:
@@ -67,29 +67,32 @@ _MOST_SHARED_OBJECTS = 10_000
 _MOST_NOTES = 256
 
 #: By `id`: the values that `memoize` holds, which are shared on purpose.
-_memoized: weakref.WeakValueDictionary[int, Homebound] = weakref.WeakValueDictionary()
+_memoized: weakref.WeakValueDictionary[int, ThreadOwned] = weakref.WeakValueDictionary()
 #: By the `id` of an opaque object: the latest residual that has it.
-_latest_holders: weakref.WeakValueDictionary[int, Held] = weakref.WeakValueDictionary()
+_latest_holders: weakref.WeakValueDictionary[int, HeldResidual] = weakref.WeakValueDictionary()
 
 
-def share_on_purpose(held: Homebound) -> None:
+def share_on_purpose(held: ThreadOwned) -> None:
     is_container = isinstance(held.value, tuple | list | dict)
     for part in (held.value, *(gc.get_referents(held.value) if is_container else ())):
         _memoized[id(part)] = held
 
 
-class Held(Homebound):
+class HeldResidual(ThreadOwned):
     """A residual, with what is needed to tell whether it has changed."""
 
-    def __init__(self, box: list[Any], homes: Homes) -> None:
-        """Takes the residual out of `box`. A caller's reference would make it seem shared."""
-        super().__init__(box[0], homes)
+    def __init__(self, box: list[Any], inboxes: Inboxes) -> None:
+        """Takes the residual out of `box`, a list of one item.
+
+        As a plain argument it would have the caller's reference too, and so seem to be shared.
+        """
+        super().__init__(box[0], inboxes)
         box.clear()
         shared = _shared_parts([self.value])
         self._watch = _Watch(shared) if shared else None
         self._claim_opaque_parts()
 
-    def take_over(self, other: Held) -> None:
+    def take_over(self, other: HeldResidual) -> None:
         """Swaps residuals with one that was made just now, for the same call."""
         self.__dict__, other.__dict__ = other.__dict__, self.__dict__
         self._claim_opaque_parts()
@@ -150,7 +153,7 @@ class _Watch:
         return summary
 
     def _is_memoized(self, part: Any) -> bool:
-        """It stays so, though the cache may drop it."""
+        """Whether `memoize` has ever been seen to hold it, since the cache may drop it later."""
         if id(part) in _memoized:
             self._memoized.add(id(part))
         return id(part) in self._memoized
@@ -182,7 +185,7 @@ def _shared_parts(level: list[Any]) -> list[Any]:
 
 
 def _is_view(part: Any) -> bool:
-    """Of memory that something else may write to."""
+    """Whether it is a view of memory that something else may write to."""
     if isinstance(part, np.ndarray):
         return part.base is not None and bool(_shared_parts([part.base]) or not _owns(part.base))
     return _kind(part) is _Kind.ARRAY and not _owns(part)

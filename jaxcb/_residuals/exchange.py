@@ -9,17 +9,17 @@ from typing import Any, NamedTuple, Protocol
 from jaxcb import _core
 from jaxcb._model.operation import Call
 from jaxcb._residuals import tickets
-from jaxcb._residuals.calls import Absent, TakesResidual, maker_of
-from jaxcb._residuals.changes import Held
+from jaxcb._residuals.calls import NoResidual, TakesResidual, maker_of
+from jaxcb._residuals.changes import HeldResidual
 from jaxcb._residuals.store import Entry, ResidualStore
-from jaxcb._residuals.tickets import Rows, Stamp
+from jaxcb._residuals.tickets import CallStamp, Rows
 
 
 class Claim(NamedTuple):
-    """What a rule's ticket stands for."""
+    """What the store has for a rule's ticket."""
 
     #: None if the residual has to be computed again.
-    held: Held | None
+    held: HeldResidual | None
     #: The elements of the call's batch that the program has asked for; None for all.
     rows: Rows | None
     #: Under which to keep a residual that is computed again.
@@ -46,14 +46,14 @@ class Exchange(Protocol):
     """What the wrappers of `def_fwd` and of a rule need. An executor's worker has its own."""
 
     def make_room(self) -> None: ...
-    def hold(self, box: list[Any]) -> Held: ...
-    def deposit(self, held: Held) -> None: ...
-    def withdraw(self) -> Claim | Absent: ...
-    def replace(self, claim: Claim, held: Held) -> None: ...
+    def hold(self, box: list[Any]) -> HeldResidual: ...
+    def deposit(self, held: HeldResidual) -> None: ...
+    def withdraw(self) -> Claim | NoResidual: ...
+    def replace(self, claim: Claim, held: HeldResidual) -> None: ...
 
 
 class StoreExchange:
-    """For a call that makes or takes a residual. Use it on the handler's thread."""
+    """The exchange with this process's store. Use it on the handler's thread."""
 
     def __init__(self, call: Call, *, on_gpu: bool) -> None:
         role, self._maker, self._on_gpu = call.residual, maker_of(call), on_gpu
@@ -65,22 +65,22 @@ class StoreExchange:
     def make_room(self) -> None:
         self._store.make_room(*_core.current_run())
 
-    def hold(self, box: list[Any]) -> Held:
+    def hold(self, box: list[Any]) -> HeldResidual:
         """Call it on the thread that has made the residual, before a later call can change it."""
-        return Held(box, self._store.homes)
+        return HeldResidual(box, self._store.inboxes)
 
-    def deposit(self, held: Held, ports: Ports = _core) -> None:
+    def deposit(self, held: HeldResidual, ports: Ports = _core) -> None:
         run, device = _core.current_run()
         source = self._source(ports, device)
-        entry = None if held.value is Absent.DEFERRED else Entry(held, source)
+        entry = None if held.value is NoResidual.DEFERRED else Entry(held, source)
         serial = self._store.deposit(run, device, entry)
         ports.fill_port(self._port, tickets.issue(self._issuer, run, serial, source[1]))
 
-    def withdraw(self, ports: Ports = _core) -> Claim | Absent:
+    def withdraw(self, ports: Ports = _core) -> Claim | NoResidual:
         data, device = ports.read_port(self._port), _core.current_run()[1]
         own, rows = tickets.read(data, self._issuer)
         if not own:
-            return Absent.FAILED if data.strip(b"\0") else Absent.UNASKED
+            return NoResidual.FAILED if data.strip(b"\0") else NoResidual.UNASKED
         store, source, parts = self._store, self._source(ports, device), []
         for ticket, own_rows in own.items():
             if not ticket.is_local:
@@ -96,13 +96,13 @@ class StoreExchange:
         key = (self._issuer, source, data, *digests)
         return Claim(store.find_recomputed(device, key), rows, key)
 
-    def replace(self, claim: Claim, held: Held) -> None:
+    def replace(self, claim: Claim, held: HeldResidual) -> None:
         if claim.key is not None:
             self._store.keep_recomputed(_core.current_run()[1], claim.key, held)
         elif claim.held is not None:  # The store's own has changed.
             claim.held.take_over(held)
 
-    def _source(self, ports: Ports, device: int) -> tuple[Stamp, tuple[int, ...], int | None]:
+    def _source(self, ports: Ports, device: int) -> tuple[CallStamp, tuple[int, ...], int | None]:
         batch_shape = ports.port_shape(self._port)[:-1]
         return self._maker.stamp, batch_shape, device if self._on_gpu else None
 

@@ -1,7 +1,8 @@
-"""How long the residuals of one `def_fwd` are kept. docs/architecture.md states the policy.
+"""How long the residuals of one `def_fwd` are kept.
 
 Nothing says when the last rule has run, so the store guesses. A wrong guess costs only time, since
-a missing residual is computed again.
+a missing residual is computed again. docs/architecture.md lists each case, and the program that it
+serves.
 """
 
 from __future__ import annotations
@@ -14,17 +15,17 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jaxcb._base.homebound import Homes
-from jaxcb._residuals.changes import Held
-from jaxcb._residuals.tickets import Stamp, Ticket
+from jaxcb._base.thread_owned import Inboxes
+from jaxcb._residuals.changes import HeldResidual
+from jaxcb._residuals.tickets import CallStamp, Ticket
 
 KEPT_RUNS = 40
 
 
 class Entry(NamedTuple):
-    held: Held
+    held: HeldResidual
     #: The call that made it, the batch that the function saw, and the GPU that it ran on.
-    source: tuple[Stamp, tuple[int, ...], int | None]
+    source: tuple[CallStamp, tuple[int, ...], int | None]
 
 
 @dataclass(eq=False)
@@ -38,7 +39,7 @@ class _Round:
     reader: int | None = None
 
 
-class _Shelf:
+class _OnDevice:
     """The residuals of one device."""
 
     def __init__(self) -> None:
@@ -48,7 +49,7 @@ class _Shelf:
         #: By serial number. They stay for more directions, until the next forward pass.
         self.read: dict[int, Entry] = {}
         #: With the count of rounds at their last use, the least recent first.
-        self.recomputed: collections.OrderedDict[Hashable, tuple[int, Held]]
+        self.recomputed: collections.OrderedDict[Hashable, tuple[int, HeldResidual]]
         self.recomputed = collections.OrderedDict()
         self.rounds = 0
         #: The runs whose residuals the latest gradient has asked for. So many more may wait.
@@ -85,15 +86,20 @@ class _Shelf:
 
 
 class ResidualStore:
-    """Each method lets go of what it drops only after the lock, since a finaliser may come back."""
+    """The residuals of one `def_fwd`, by device.
+
+    Each method releases what it drops only after the lock, since a finaliser may call the store.
+    """
 
     def __init__(self) -> None:
-        self.homes = Homes()
+        self.inboxes = Inboxes()
         #: By a call that keeps no object alive.
-        self.stamps: weakref.WeakValueDictionary[Hashable, Stamp] = weakref.WeakValueDictionary()
+        self.stamps: weakref.WeakValueDictionary[Hashable, CallStamp] = (
+            weakref.WeakValueDictionary()
+        )
         # Reentrant, since the collector may run such a finaliser at any time.
         self.guard = threading.RLock()
-        self._shelves: dict[int, _Shelf] = collections.defaultdict(_Shelf)
+        self._shelves: dict[int, _OnDevice] = collections.defaultdict(_OnDevice)
         self._serials = itertools.count()
 
     def make_room(self, run: int, device: int) -> None:
@@ -126,14 +132,14 @@ class ResidualStore:
                     return entry
             return None
 
-    def find_recomputed(self, device: int, key: Hashable) -> Held | None:
+    def find_recomputed(self, device: int, key: Hashable) -> HeldResidual | None:
         with self.guard:
             shelf = self._shelves[device]
             if found := shelf.recomputed.pop(key, None):
                 shelf.recomputed[key] = shelf.rounds, found[1]
             return found and found[1]
 
-    def keep_recomputed(self, device: int, key: Hashable, held: Held) -> None:
+    def keep_recomputed(self, device: int, key: Hashable, held: HeldResidual) -> None:
         with self.guard:
             shelf = self._shelves[device]
             replaced = shelf.recomputed.pop(key, None)

@@ -26,7 +26,7 @@ _MOST_DISTINCT = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Stamp:
+class CallStamp:
     """Stands for a call of `def_fwd`. Equal calls share one, so stamps compare by identity.
 
     A ticket has room only for two hashes of the call. They keep a rule from running for another
@@ -63,7 +63,7 @@ _name_process()
 os.register_at_fork(after_in_child=_name_process)
 
 
-def issue(stamp: Stamp, run: int, serial: int, batch_shape: tuple[int, ...]) -> bytes:
+def issue(stamp: CallStamp, run: int, serial: int, batch_shape: tuple[int, ...]) -> bytes:
     first = _FORMAT.pack(stamp.signature, stamp.identity, _process, run, serial, 0)
     if not batch_shape:
         return first
@@ -72,7 +72,7 @@ def issue(stamp: Stamp, run: int, serial: int, batch_shape: tuple[int, ...]) -> 
     return tickets.tobytes()
 
 
-def read(data: bytes, stamp: Stamp) -> tuple[dict[Ticket, Rows | None], Rows | None]:
+def read(data: bytes, stamp: CallStamp) -> tuple[dict[Ticket, Rows | None], Rows | None]:
     """The tickets that are for a call, with the elements that have each, and that have any.
 
     None means all elements. Tickets that differ only in their element, and that stand in their own
@@ -94,5 +94,5 @@ def read(data: bytes, stamp: Stamp) -> tuple[dict[Ticket, Rows | None], Rows | N
     return own, None if rows.all() else rows
 
 
-def _is_for(signature: Any, identity: Any, process: Any, stamp: Stamp) -> Any:
+def _is_for(signature: Any, identity: Any, process: Any, stamp: CallStamp) -> Any:
     return (signature == stamp.signature) & ((identity == stamp.identity) | (process != _process))

@@ -58,6 +58,8 @@ class Stream:
 
 
 class Word(NamedTuple):
+    """One argument of a C function, before it has been given a register."""
+
     kind: ArgumentKind
     #: A port's index, or a constant's bits.
     value: int = 0

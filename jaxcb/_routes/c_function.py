@@ -17,17 +17,17 @@ from jaxcb._model.operation import Call
 from jaxcb._model.parameters import arrange
 from jaxcb._routes import c_arguments
 from jaxcb._routes.c_arguments import Placeholder, Stream, Word
-from jaxcb._routes.route import Route, Setting
+from jaxcb._routes.route import CallSite, Route
 
 
-def c_route(setting: Setting, function: NativeFunction, lowered_for: str) -> Route:
-    call = setting.seen
+def c_route(site: CallSite, function: NativeFunction, lowered_for: str) -> Route:
+    call = site.as_seen
     _check_call(function, call, lowered_for)
-    arguments = _Arguments(function, call, setting.batches)
-    follows_batch = setting.is_partitioned and function.arguments is not None
+    arguments = _Arguments(function, call, site.batches)
+    follows_batch = site.is_partitioned and function.arguments is not None
     for_handler = _core.NativeRoute(
         address=function.prototype.address,
-        arguments=arguments.for_batch(np.broadcast_shapes(*setting.batches)),
+        arguments=arguments.for_batch(np.broadcast_shapes(*site.batches)),
         for_batch=arguments.for_batch if follows_batch else None,
         status=Status.ZERO_IS_SUCCESS if function.returns_status else Status.NOTHING,
         failure=arguments.failure,

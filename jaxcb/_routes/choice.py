@@ -10,7 +10,7 @@ from jaxcb._routes.c_function import c_route
 from jaxcb._routes.executors.route import executor_route
 from jaxcb._routes.numba_kernel import numba_route
 from jaxcb._routes.python import python_route
-from jaxcb._routes.route import Route, Setting
+from jaxcb._routes.route import CallSite, Route
 from jaxcb._routes.ufunc import ufunc_route
 from jaxcb._routes.wrappers import needs_wrappers
 from jaxcb.host.library import Library
@@ -27,13 +27,13 @@ def shared_operands(
     return frozenset(index for index, batch in enumerate(looped) if batch != whole)
 
 
-def route_for(setting: Setting, lowered_for: str) -> Route:
-    callee = setting.call.callee
+def route_for(site: CallSite, lowered_for: str) -> Route:
+    callee = site.call.callee
     if callee.executor is not None:
-        return executor_route(setting, callee.executor.value)
+        return executor_route(site, callee.executor.value)
     if isinstance(callee.function, NativeFunction):
-        return c_route(setting, callee.function, lowered_for)
-    python = python_route(setting)
-    if type(python.library) is not Library or needs_wrappers(setting.call):
+        return c_route(site, callee.function, lowered_for)
+    python = python_route(site)
+    if type(python.library) is not Library or needs_wrappers(site.call):
         return python
-    return ufunc_route(setting, python) or numba_route(setting, python) or python
+    return ufunc_route(site, python) or numba_route(site, python) or python

@@ -25,29 +25,29 @@ from jaxcb._core import ArgumentKind, NativeArgument
 from jaxcb._model import nodes
 from jaxcb._routes import convention
 from jaxcb._routes.arguments import Arguments
-from jaxcb._routes.route import Route, Setting
+from jaxcb._routes.route import CallSite, Route
 from jaxcb._safety.numba_stores import floating_store
 from jaxcb.host.library import Library
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-class _Unfit(Exception):
+class _NeedsPython(Exception):
     """The call has to go through Python."""
 
 
-def numba_route(setting: Setting, through_python: Route) -> Route | None:
+def numba_route(site: CallSite, through_python: Route) -> Route | None:
     """None unless the function is a kernel that the handler can call by itself."""
-    if (kernel := _kernel_of(setting)) is None:
+    if (kernel := _kernel_of(site)) is None:
         return None
     try:
-        overload = _Overload(setting, kernel)
+        overload = _Overload(site, kernel)
     except Exception:  # If the kernel is at fault, its call from Python will say so.
         return None
     route = _core.NativeRoute(
         address=overload.address,
         arguments=overload.whole_batch,
-        for_batch=overload.for_batch if setting.is_partitioned else None,
+        for_batch=overload.for_batch if site.is_partitioned else None,
         status=_core.Status.NUMBA,
         failure=overload.failure,
         fallback=through_python.for_handler,
@@ -57,19 +57,19 @@ def numba_route(setting: Setting, through_python: Route) -> Route | None:
     return dataclasses.replace(
         through_python,
         for_handler=route,
-        safe=frozenset(range(len(setting.call.operands))),  # Numba's types keep them read-only.
+        safe=frozenset(range(len(site.call.operands))),  # Numba's types keep them read-only.
         is_current=lambda: route in routes,
     )
 
 
-def refuse_fractions(setting: Setting) -> None:
+def refuse_fractions(site: CallSite) -> None:
     """Raises if a kernel stores floats in a result that is an integer only by default."""
-    call, kernel = setting.seen, _kernel_of(setting)
+    call, kernel = site.as_seen, _kernel_of(site)
     port = next((port for port in call.results if port.refuses_fractions), None)
     if kernel is None or port is None or call.returns_result:
         return
     try:
-        typed = _Typed(setting, kernel)
+        typed = _Typed(site, kernel)
     except Exception:  # If the kernel is at fault, its call will say so.
         return
     places = [place for place, node in enumerate(typed.nodes) if node is call.out]
@@ -77,14 +77,17 @@ def refuse_fractions(setting: Setting) -> None:
         raise TypeError(*errors.fraction(str(call), f"stores {stored}", "out", port.dtype).args)
 
 
-def _kernel_of(setting: Setting) -> Any:
+def _kernel_of(site: CallSite) -> Any:
     registry = sys.modules.get("numba.core.registry")
-    kernel = setting.call.callee.function.get()
+    kernel = site.call.callee.function.get()
     return kernel if registry and type(kernel) is registry.CPUDispatcher else None
 
 
 class _Routes(weakref.WeakSet[_core.NativeRoute]):
-    """Those to a kernel's present code. `recompile` tells of itself by clearing the overloads."""
+    """The routes to a kernel's present machine code, which must not outlive that code.
+
+    `recompile` has no hook, but it calls `overloads.clear()`. So this object replaces that method.
+    """
 
     @classmethod
     def of(cls, kernel: Any) -> _Routes:
@@ -104,16 +107,16 @@ class _Routes(weakref.WeakSet[_core.NativeRoute]):
 class _Typed:
     """A kernel's arguments for one call, and the code that Numba compiles for their types."""
 
-    def __init__(self, setting: Setting, kernel: Any) -> None:
+    def __init__(self, site: CallSite, kernel: Any) -> None:
         from numba import typeof, types
 
-        call, arguments = setting.seen, Arguments(setting.call, Library())
-        self._call, self._operand_batches, self._copied = call, setting.batches, arguments.copied
+        call, arguments = site.as_seen, Arguments(site.call, Library())
+        self._call, self._operand_batches, self._copied = call, site.batches, arguments.copied
         self._ports = (*call.operands, *call.results)
-        self._batch = np.broadcast_shapes(*setting.batches)
+        self._batch = np.broadcast_shapes(*site.batches)
         signature = arguments.function.parameters.signature
         if any(parameter.kind in _VARIADIC for parameter in signature.parameters.values()):
-            raise _Unfit
+            raise _NeedsPython
         given = signature.bind(*arguments.positional, **arguments.keywords).arguments
         self.nodes = [given.get(name) for name in signature.parameters]
 
@@ -153,20 +156,20 @@ class _Typed:
 
 
 class _Overload(_Typed):
-    """That code's address, and its arguments as the handler passes them."""
+    """The address of the compiled kernel, and its arguments as the handler passes them."""
 
-    def __init__(self, setting: Setting, kernel: Any) -> None:
-        super().__init__(setting, kernel)
+    def __init__(self, site: CallSite, kernel: Any) -> None:
+        super().__init__(site, kernel)
         call = self._call
         # The handler can copy an operand, but it cannot copy a result back.
         if max(self._copied, default=-1) >= len(call.operands):
-            raise _Unfit
+            raise _NeedsPython
         self._result = self._result_place(call.returns_result)
         self.whole_batch = self.for_batch(self._batch)
         self._check_convention()
         library, name = self.compiled.library, self.compiled.fndesc.llvm_func_name
         if _lets_arrays_out(library, name):
-            raise _Unfit
+            raise _NeedsPython
         self.address: int = library.get_pointer_to_function(name)
 
     def failure(self, status: int, details: int) -> BaseException:
@@ -196,7 +199,7 @@ class _Overload(_Typed):
             # The result is written after the kernel's last read, so it may take an operand's place.
             if is_number and returned == from_dtype(port.dtype):
                 return NativeArgument(ArgumentKind.PORT, call.port_of(call.out))
-        raise _Unfit
+        raise _NeedsPython
 
     def _flattened(
         self, node: nodes.Node, kind: Any, batch: tuple[int, ...]
@@ -223,7 +226,7 @@ class _Overload(_Typed):
             for child, part in zip(_items(node), kind.types, strict=True):
                 yield from self._flattened(child, part, batch)
         else:
-            raise _Unfit
+            raise _NeedsPython
 
     def _check_convention(self) -> None:
         """Compares them with the compiled signature, which another Numba may lay out anew."""
@@ -235,11 +238,11 @@ class _Overload(_Typed):
         floats = [one.kind is ArgumentKind.FLOAT for one in passed]
         fits = sum(floats) <= _core.MAX_FLOAT_ARGUMENTS and len(passed) <= _core.MAX_ARGUMENTS
         if floats != expected or not fits or compiled.objectmode:
-            raise _Unfit
+            raise _NeedsPython
         integers = [field for field, is_float in zip(fields, floats, strict=True) if not is_float]
         bits = [getattr(field, "width", convention.WORD_BITS) for field in integers]
         if convention.shares_a_word(bits, is_apple_arm=convention.IS_APPLE_ARM):
-            raise _Unfit
+            raise _NeedsPython
 
 
 def _compiled(kernel: Any, argument_types: tuple[Any, ...]) -> Any:
@@ -299,9 +302,9 @@ def _constants(value: Any, kind: Any) -> Iterator[NativeArgument]:
         elif number == value:
             yield NativeArgument(ArgumentKind.CONSTANT, int(number.astype(np.int64)))
         else:
-            raise _Unfit
+            raise _NeedsPython
     else:
-        raise _Unfit
+        raise _NeedsPython
 
 
 @functools.cache

@@ -11,16 +11,16 @@ import numpy as np
 from jaxcb import _core
 from jaxcb._base import dtypes, errors
 from jaxcb._core import Guard, Role
-from jaxcb._model.operation import Call, Port, Request
+from jaxcb._model.operation import Call, DriverRequest, Port
 from jaxcb._residuals.exchange import Exchange, StoreExchange
-from jaxcb._runtime.context import Position, Site
+from jaxcb._runtime.context import Position, RunningCall
 from jaxcb._safety.fractions import IntegerResult
 from jaxcb._safety.reporter import Reporter
 from jaxcb.host.library import Library
 
 
 def member_at(
-    request: Request | None, index: Sequence[int]
+    request: DriverRequest | None, index: Sequence[int]
 ) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     """The index and batch shape of the element that a driver's point belongs to."""
     if request is None or request.members is None or not index:
@@ -28,14 +28,17 @@ def member_at(
     return tuple(request.members[index[0]].tolist()), request.member_shape
 
 
-class Client:
-    """Whom a call runs for: XLA's program. An executor's worker runs it for a task instead."""
+class CallOwner:
+    """Whoever has asked for a call, and is told of its failures.
+
+    That is XLA's program by default. A driver and an executor's task have subclasses.
+    """
 
     def __init__(self, call: Call) -> None:
         self._call = call
 
     #: Set while the batch is of points that a driver has chosen.
-    request: Request | None = None
+    request: DriverRequest | None = None
     #: Is called before each call of a Python function.
     before_call: Callable[[], None] | None = None
 
@@ -54,7 +57,7 @@ class Client:
 
     def warn_of_nan(self, details: str) -> None:
         if nan_on := self._call.callee.nan_on:
-            nan_on.adviser.warn(
+            nan_on.once.warn(
                 "nan",
                 f"{self._call} gave NaN, as nan_on asks, and will not warn again. It failed"
                 + details,
@@ -62,12 +65,12 @@ class Client:
 
 
 @dataclass(frozen=True)
-class Setting:
-    """One call, and where it runs."""
+class CallSite:
+    """One call in a program: its platform, its batch, and the devices beside it."""
 
     #: With the types that were declared.
     call: Call
-    client: Client
+    owner: CallOwner
     platform: str
     batch_rank: int
     loop_rank: int
@@ -81,8 +84,8 @@ class Setting:
     shared: frozenset[int] = frozenset()
 
     @functools.cached_property
-    def seen(self) -> Call:
-        """With the types that the function sees."""
+    def as_seen(self) -> Call:
+        """The call with the dtypes that the function sees, after `compute_dtype`."""
         return self.call.at_compute_precision()
 
     @property
@@ -93,6 +96,8 @@ class Setting:
 
 @dataclass(frozen=True)
 class Route:
+    """The handler's way to one function, and what that function can do to its buffers."""
+
     for_handler: _core.Route
     #: None if the function gets no arrays.
     library: Library | None = None
@@ -112,37 +117,37 @@ class Route:
     is_current: Callable[[], bool] = lambda: True
 
 
-def make_plan(setting: Setting, route: Route, key: int = 0) -> _core.Plan:
-    call, callee, client = setting.seen, setting.call.callee, setting.client
+def make_plan(site: CallSite, route: Route, key: int = 0) -> _core.Plan:
+    call, callee, owner = site.as_seen, site.call.callee, site.owner
     library = route.library
     return _core.Plan(
         preferred_key=key,
-        ports=_ports(setting, route),
+        ports=_ports(site, route),
         num_operands=len(call.operands),
-        batch_rank=setting.batch_rank,
-        loop_rank=setting.loop_rank,
+        batch_rank=site.batch_rank,
+        loop_rank=site.loop_rank,
         parallel=callee.vmap_method == "parallel" and not route.is_serial,
         pure=not callee.has_side_effect,
-        has_peers=setting.has_peers,
+        has_peers=site.has_peers,
         may_nest=route.may_nest,
         locks=[*callee.locks, *[_core.Lock()] * route.is_serial],
         route=route.for_handler,
         reporter=Reporter(
-            call, library.copy_method if library else "", client.record, setting.has_peers
+            call, library.copy_method if library else "", owner.record, site.has_peers
         ).for_handler(),
-        site=Site(
+        running_call=RunningCall(
             name=callee.name,
-            platform=setting.platform,
+            platform=site.platform,
             xp=library and library.xp,
             calls_jax=callee.calls_jax,
             locks=callee.locks,
-            position=client.position,
+            position=owner.position,
         ),
     )
 
 
-def _ports(setting: Setting, route: Route) -> list[_core.PlannedPort]:
-    call = setting.seen
+def _ports(site: CallSite, route: Route) -> list[_core.PlannedPort]:
+    call = site.as_seen
     donors = {port.donor for port in call.results}
 
     def role(index: int, port: Port) -> Role:
@@ -159,7 +164,7 @@ def _ports(setting: Setting, route: Route) -> list[_core.PlannedPort]:
     def guard(index: int, port: Port) -> Guard:
         if role(index, port) is not Role.INPUT or index in route.unused or index in route.safe:
             return Guard.NONE
-        return Guard.SHARED if index in setting.shared else Guard.ALONE
+        return Guard.SHARED if index in site.shared else Guard.ALONE
 
     return [
         _core.PlannedPort(

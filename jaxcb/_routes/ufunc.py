@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxcb import _core
 from jaxcb._model.nodes import Operand
-from jaxcb._routes.route import Route, Setting
+from jaxcb._routes.route import CallSite, Route
 
 
-def ufunc_route(setting: Setting, through_python: Route) -> Route | None:
+def ufunc_route(site: CallSite, through_python: Route) -> Route | None:
     """None unless a call from Python would run one loop, with no conversion."""
-    call, ufunc = setting.seen, setting.call.callee.function.get()
+    call, ufunc = site.as_seen, site.call.callee.function.get()
     if type(ufunc) is not np.ufunc or ufunc.signature is not None:
         return None
     ports = (*call.operands, *call.results)

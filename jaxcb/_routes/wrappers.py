@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,19 +12,18 @@ import numpy as np
 
 from jaxcb import _core
 from jaxcb._base import dtypes, errors
-from jaxcb._base.advice import Adviser
 from jaxcb._base.errors import CallbackError
+from jaxcb._base.warn_once import WarnOnce
 from jaxcb._core import Template, TemplateKind
 from jaxcb._model.functions import PythonFunction
 from jaxcb._model.nodes import Group, Operand, Slot
 from jaxcb._model.operation import Call, Port
-from jaxcb._residuals.calls import Absent, Residual, TakesResidual
+from jaxcb._residuals.calls import NoResidual, Residual, TakesResidual
 from jaxcb._residuals.exchange import Claim, Exchange, Ports
-from jaxcb._residuals.merging import Turns
 from jaxcb._residuals.tickets import Rows
 from jaxcb._routes.arguments import Arguments, template
 from jaxcb._routes.progress import Progress
-from jaxcb._routes.route import Setting
+from jaxcb._routes.route import CallSite
 from jaxcb._safety import lifetime
 from jaxcb.host.library import Library
 
@@ -42,11 +42,10 @@ _REUSED = (
 
 @dataclass(frozen=True)
 class Wrapped:
-    """A function, and what the handler is to do around each call of it."""
+    """A function, and what the handler is to do before it builds the arguments of each call."""
 
     function: PythonFunction
     before_call: Callable[[], None] | None = None
-    calls_again: Callable[[], bool] | None = None
 
 
 def needs_wrappers(call: Call) -> bool:
@@ -54,28 +53,22 @@ def needs_wrappers(call: Call) -> bool:
 
 
 def wrap(
-    setting: Setting, function: PythonFunction, library: Library, progress: Progress | None
+    site: CallSite, function: PythonFunction, library: Library, progress: Progress | None
 ) -> Wrapped:
-    call, role = setting.seen, setting.call.residual
+    call, role = site.as_seen, site.call.residual
     if not needs_wrappers(call):
-        return Wrapped(function, setting.client.before_call)
-    wrapped, before_call, calls_again = _tolerant(setting, function), None, None
+        return Wrapped(function, site.owner.before_call)
+    wrapped, before_call = _tolerant(site, function), None
     if role is not None:
-        exchange = setting.client.exchange(on_gpu=setting.platform != "cpu")
-        if not isinstance(role, TakesResidual):
-            wrapped, before_call = _making(call, wrapped, exchange), exchange.make_room
+        exchange = site.owner.exchange(on_gpu=site.platform != "cpu")
+        if isinstance(role, TakesResidual):
+            wrapped = _taking(call, wrapped, exchange, _recomputation(site, role, library))
         else:
-            turns = Turns(call, exchange) if setting.batch_rank > setting.loop_rank else None
-            withdraw, calls_again = (
-                (turns or exchange).withdraw,
-                turns.calls_again if turns else None,
-            )
-            recompute = _recomputation(setting, role, library)
-            wrapped = _taking(call, wrapped, withdraw, exchange, recompute)
+            wrapped, before_call = _making(call, wrapped, exchange), exchange.make_room
     wrapped = progress.counting(wrapped, SETTLED) if progress else wrapped
-    first, second = setting.client.before_call, before_call
+    first, second = site.owner.before_call, before_call
     before_call = (lambda: (first(), second())[1]) if first and second else first or second
-    return Wrapped(PythonFunction(wrapped), before_call, calls_again)
+    return Wrapped(PythonFunction(wrapped), before_call)
 
 
 def fill_results(call: Call, value: float, ports: Ports = _core) -> object:
@@ -86,8 +79,9 @@ def fill_results(call: Call, value: float, ports: Ports = _core) -> object:
     return SETTLED
 
 
-def _tolerant(setting: Setting, function: PythonFunction) -> Function:
-    call, client, nan_on = setting.seen, setting.client, setting.call.callee.nan_on
+def _tolerant(site: CallSite, function: PythonFunction) -> Function:
+    """The function, with the exceptions in `nan_on` turned into NaN."""
+    call, owner, nan_on = site.as_seen, site.owner, site.call.callee.nan_on
     if nan_on is None and not function.is_weak:
         return function.target
     tolerated = nan_on.exceptions if nan_on else ()
@@ -103,13 +97,15 @@ def _tolerant(setting: Setting, function: PythonFunction) -> Function:
         except tolerated as error:
             details = "".join(traceback.format_exception(error))
             lifetime.clear_traceback(error)
-        client.warn_of_nan(f"{errors.on_element(client.position().index)}:\n{details}")
+        owner.warn_of_nan(f"{errors.on_element(owner.position().index)}:\n{details}")
         return fill_results(call, np.nan)
 
     return tolerant
 
 
 def _making(call: Call, function: Function, exchange: Exchange) -> Function:
+    """Wraps `def_fwd`, so that its residual goes into the store."""
+
     def forward(*args: Any, **kwargs: Any) -> Any:
         value, box = _split(call, function(*args, **kwargs))
         exchange.deposit(exchange.hold(box))
@@ -119,9 +115,9 @@ def _making(call: Call, function: Function, exchange: Exchange) -> Function:
 
 
 def _split(call: Call, value: Any) -> tuple[Any, list[Any]]:
-    """Divides what `def_fwd` returned into a result, and a box for `Held` with the residual."""
+    """Divides what `def_fwd` returned into the result, and a list with only the residual."""
     if value is SETTLED:
-        return SETTLED, [Absent.FAILED]
+        return SETTLED, [NoResidual.FAILED]
     if not call.returns_result:
         return None, [value]
     if not isinstance(value, tuple | list) or len(value) != 2:
@@ -135,12 +131,12 @@ def _split(call: Call, value: Any) -> tuple[Any, list[Any]]:
 def _taking(
     call: Call,
     function: Function,
-    withdraw: Callable[[], Claim | Absent],
     exchange: Exchange,
     recompute: Callable[[Rows | None], Any],
 ) -> Function:
+    """Wraps a rule, so that it gets its residual: the stored one, or else a new one."""
     assert isinstance(call.residual, TakesResidual)
-    name, adviser = str(call.residual.forward), Adviser()
+    name, once = str(call.residual.forward), WarnOnce()
 
     def renewed(claim: Claim) -> Any:
         stale, before = claim.held, claim.held and claim.held.state()
@@ -148,20 +144,25 @@ def _taking(
         residual = held.value
         # Anything may have changed it, but only a change by def_fwd itself recurs in each gradient.
         if stale and (stale.has_lent_opaque_part() or stale.state() != before):
-            adviser.warn("reused", _REUSED.format(name=name))
+            once.warn("reused", _REUSED.format(name=name))
         exchange.replace(claim, held)
         return residual
 
     def rule(*args: Any, **kwargs: Any) -> Any:
-        claim = withdraw()
-        if isinstance(claim, Absent):
+        claim = exchange.withdraw()
+        if isinstance(claim, Claim) and claim.parts:
+            return _once_for_each(call, claim.parts, rule_with)
+        return rule_with(claim, *args, **kwargs)
+
+    def rule_with(claim: Claim | NoResidual, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(claim, NoResidual):
             residual = claim
         elif claim.held and not claim.held.has_changed():
             residual = claim.held.value
         else:
             residual = renewed(claim)
-        if isinstance(residual, Absent):
-            return fill_results(call, np.nan if residual is Absent.FAILED else 0)
+        if isinstance(residual, NoResidual):
+            return fill_results(call, np.nan if residual is NoResidual.FAILED else 0)
         if kwargs.get("residual") is Residual:
             kwargs["residual"] = residual
         return function(*[residual if value is Residual else value for value in args], **kwargs)
@@ -169,13 +170,34 @@ def _taking(
     return rule
 
 
+def _once_for_each(call: Call, claims: Sequence[Claim], rule: Function) -> object:
+    """Runs a vectorised rule whose batch holds the tickets of several forward passes.
+
+    Under `vmap`, the branches of `lax.switch` share the places of their saved values. So a rule
+    gets the tickets of every branch that calls the same function, beside primals that may be
+    anything, at which the solver must not run again. Each element keeps the result of the run with
+    its own residual.
+    """
+    merged: dict[int, Any] = {}
+    for claim in claims:
+        assert claim.rows is not None
+        _core.call_on_same_buffers(functools.partial(rule, claim))
+        for port in range(len(call.operands), len(call.operands) + len(call.results)):
+            found = np.frombuffer(_core.read_port(port), np.uint8).reshape(claim.rows.size, -1)
+            merged.setdefault(port, np.zeros_like(found))[claim.rows] = found[claim.rows]
+        fill_results(call, 0)
+    for port, values in merged.items():
+        _core.fill_port(port, values.tobytes())
+    return SETTLED
+
+
 def _recomputation(
-    setting: Setting, role: TakesResidual, library: Library
+    site: CallSite, role: TakesResidual, library: Library
 ) -> Callable[[Rows | None], Any]:
     """Runs `def_fwd` on a rule's primals. Its results go nowhere."""
     call = role.forward.at_compute_precision()
     arguments = Arguments(call, library)
-    function = _tolerant(setting, arguments.function)
+    function = _tolerant(site, arguments.function)
 
     def recompute(rows: Rows | None) -> Any:
         primals = [_core.build(Template(TemplateKind.PORT, port=port)) for port in role.primals]

@@ -1,1 +1,1 @@
-"""What a running function can ask of jaxcb. Released pickles name this package."""
+"""`context()` and `debug()`. Stored pickles name this package, so it must keep its path."""

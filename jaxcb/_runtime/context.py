@@ -58,8 +58,8 @@ class Position:
 
 
 @dataclass(frozen=True)
-class Site:
-    """What `_core.current_site` gives for the plan that a thread is running."""
+class RunningCall:
+    """What `_core.running_call` gives for the plan that a thread is running."""
 
     name: str
     platform: str
@@ -70,17 +70,23 @@ class Site:
 
 
 def context() -> Context:
-    """Describes the call that is running. Use it inside a callback's function or rule."""
-    site: Site | None = _core.current_site()
-    if site is None:
+    """Describes the call that is running. Use it inside a callback's function or rule.
+
+    ```python
+    position = jaxcb.buffer_callback(lambda x: jaxcb.context().index[0])
+    assert jax.vmap(position)(jnp.zeros(3)).tolist() == [0, 1, 2]
+    ```
+    """
+    running: RunningCall | None = _core.running_call()
+    if running is None:
         raise RuntimeError(
             "jaxcb.context: no callback is running on this thread. Call it inside the function, "
             "and hand its values to any thread that the function starts."
         )
-    at = site.position()
-    stream = None if site.platform == "cpu" else _core.current_stream()
+    at = running.position()
+    stream = None if running.platform == "cpu" else _core.current_stream()
     kind = _Unplaced if at.device_id == UNKNOWN_DEVICE else Context
-    return kind(site.platform, at.device_id, stream, site.xp, at.index, at.batch_shape)
+    return kind(running.platform, at.device_id, stream, running.xp, at.index, at.batch_shape)
 
 
 @contextlib.contextmanager
@@ -89,6 +95,11 @@ def debug() -> Iterator[None]:
 
     Any write to an input is then an error, and so is JAX code in a function without `calls_jax`.
     Each CUDA call is synchronised. `JAXCB_DEBUG=1` does the same for a whole process.
+
+    ```python
+    with jaxcb.debug():
+        jaxcb.buffer_callback(np.sin)(jnp.ones(3)).block_until_ready()
+    ```
     """
     _core.add_debug_depth(1)
     try:

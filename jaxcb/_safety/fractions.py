@@ -63,14 +63,14 @@ class IntegerResult(np.ndarray[Any, Any]):
             is_lost = values.astype(self.dtype) != values
         if is_lost.any() and self._is_over_result():
             found = f"stored {values[is_lost][0]}"
-            raise errors.fraction(_core.current_site().name, found, "out", self.dtype)
+            raise errors.fraction(_core.running_call().name, found, "out", self.dtype)
 
     def _is_over_result(self) -> bool:
         """`out.copy()` and `np.empty_like(out)` have this class too, but own their memory."""
         base: Any = self
         while isinstance(base, np.ndarray):
             base = base.base
-        return base is not None and _core.current_site() is not None
+        return base is not None and _core.running_call() is not None
 
 
 def _plain(value: Any) -> Any:

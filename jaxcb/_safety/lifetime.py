@@ -27,8 +27,6 @@ _HARMLESS = (
     _core.Buffer,
 )
 _MOST_OBJECTS_PER_FRAME = 10_000
-#: An array, in a cell, in a closure, of a function.
-_FARTHEST_HOLDER = 4
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 #: In free-threaded Python every collection is a full one. A second is for when the first was
 #: another thread's, and had begun too early.
@@ -108,47 +106,7 @@ def clear_traceback(error: BaseException) -> None:
         link.__traceback__ = None
 
 
-def describe_holder(arrays: list[Any]) -> str | None:
-    """The nearest object with a telling name that refers to the first array."""
-    with _heap_guard:
-        return _nearest_holder(arrays) if arrays else None
-
-
-def _nearest_holder(arrays: list[Any]) -> str | None:
-    # The collector knows nothing of a tuple or a dict that holds only arrays.
-    hidden = [item for _, found in _heap_levels() for item in found if type(item) in (tuple, dict)]
-    level = arrays[:1]
-    for _ in range(_FARTHEST_HOLDER):
-        wanted = set(map(id, level))
-        level = gc.get_referrers(*level)
-        level += [item for item in hidden if not wanted.isdisjoint(map(id, gc.get_referents(item)))]
-        for item in level:
-            if name := _telling_name(item):
-                return name
-    return None
-
-
-def _heap_levels() -> Iterator[tuple[list[Any], list[Any]]]:
-    """Objects, and what they refer to that the collector does not track, such as arrays."""
-    level = gc.get_objects()
-    while level:
-        untracked = [item for item in gc.get_referents(*level) if not gc.is_tracked(item)]
-        yield level, untracked
-        level = [item for item in untracked if type(item) in (tuple, dict)]
-
-
-def _telling_name(item: Any) -> str | None:
-    kind = type(item)
-    if kind is types.FunctionType:
-        return f"the function {item.__qualname__}"
-    if kind is types.FrameType and item.f_globals is not globals():
-        return f"a frame of {item.f_code.co_qualname}"
-    if kind is dict and "__name__" in item and "__spec__" in item:
-        return f"a global variable of {item['__name__']}"
-    return None if kind.__module__ == "builtins" else f"a {kind.__module__}.{kind.__qualname__}"
-
-
-class Borrowed:
+class BorrowedMemory:
     """The buffers of one call: their address ranges, and the bases of their NumPy views."""
 
     def __init__(self, ranges: Sequence[tuple[int, int]], anchors: Sequence[object]) -> None:
@@ -177,10 +135,12 @@ class Borrowed:
 
     def _search_heap(self) -> list[Any]:
         """The collector tracks no array, but it tracks their owners."""
-        found = []
-        for level, untracked in _heap_levels():
+        found, level = [], gc.get_objects()
+        while level:
+            untracked = [item for item in gc.get_referents(*level) if not gc.is_tracked(item)]
             found += [item for item in untracked if issubclass(type(item), np.ndarray)]
             found += [item for item in level if type(item) in (memoryview, IntegerResult)]
+            level = [item for item in untracked if type(item) in (tuple, dict)]
         return list({id(item): item for item in found if self._is_borrowed(item)}.values())
 
     def release(self, items: Iterable[Any]) -> None:

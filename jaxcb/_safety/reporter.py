@@ -45,12 +45,12 @@ class Reporter:
         ranges: Sequence[tuple[int, int]],
         anchors: Sequence[object],
     ) -> str:
-        memory = lifetime.Borrowed(ranges, anchors)
+        memory = lifetime.BorrowedMemory(ranges, anchors)
         kept = memory.find_everywhere() if errors.is_about_kept_array(error) else []
         try:
-            if holder := lifetime.describe_holder(kept):
-                error.args = (f"{error} It is held by {holder}.",)
-            text = self.record(errors.describe(str(self.call), error, index, self.copy_method))
+            gives_cotangents = self.call.callee.rule in ("vjp", "transpose")
+            hinted = errors.explained(str(self.call), error, self.copy_method, gives_cotangents)
+            text = self.record(errors.describe(hinted, index))
         finally:
             memory.release_from(error, keep_traceback=errors.is_awaited())
             memory.release(kept)
@@ -61,5 +61,5 @@ class Reporter:
 
 
 def _rescue(ranges: Sequence[tuple[int, int]], anchors: Sequence[object]) -> None:
-    memory = lifetime.Borrowed(ranges, anchors)
+    memory = lifetime.BorrowedMemory(ranges, anchors)
     memory.release(memory.find_everywhere())

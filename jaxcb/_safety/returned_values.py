@@ -1,4 +1,8 @@
-"""What a function leaves behind: its result, its own buffers, rebound items, or a mistake."""
+"""Checks what a function returns, and stores it in the results' buffers.
+
+That may be its result, its own buffers, or a mistake such as a new array beside `out`. An item that
+it has replaced in a container of results, as by `out["u"] = u`, counts as returned too.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +17,20 @@ import jax
 import numpy as np
 
 from jaxcb._base import dtypes
-from jaxcb._base.advice import Adviser
 from jaxcb._base.errors import CallbackError
+from jaxcb._base.warn_once import WarnOnce
 from jaxcb._model import nodes
+from jaxcb._model.functions import PythonFunction
 from jaxcb._model.operation import Call
 from jaxcb.host.library import Library
 
 #: The index of a result, and a value for it.
 Part: TypeAlias = tuple[int, Any]
+#: Besides converting a value that does not fit, by the kind of rule. None is the function itself.
+_OTHER_REMEDIES = {
+    None: ", or change result_shape_dtypes",
+    "value_and_jacobian": ", or for a sparse matrix or a LinearOperator give operator=True",
+}
 
 
 @dataclass(frozen=True)
@@ -50,11 +60,9 @@ class ReturnedValues:
     ) -> None:
         self._is_expected = call.returns_result
         self._watched: dict[int, nodes.Tree] = {}
-        self._is_loose = call.callee.returns_loosely
-        self._name = str(call)
-        self._or_declare = "" if ".def_" in self._name else ", or change result_shape_dtypes"
-        if self._name.endswith(".def_value_and_jacobian"):
-            self._or_declare = ", or for a sparse matrix or a LinearOperator give operator=True"
+        function = call.callee.function
+        self._is_loose = isinstance(function, PythonFunction) and function.returns_loosely
+        self._name, self._or_declare = str(call), _OTHER_REMEDIES.get(call.callee.rule, "")
         self._out, self._has_out = call.out or nodes.NONE, call.out is not None
         self._declared = call.results
         self._seen = call.at_compute_precision().results
@@ -62,7 +70,7 @@ class ReturnedValues:
         self._library = library
         self._on_device = on_device
         self._is_optional = set(nodes.leaves(self._out)) <= set(nodes.leaves(call.argument_nodes))
-        self._adviser = Adviser()
+        self._once = WarnOnce()
         self._watch(arguments)
 
     def _watch(self, arguments: Sequence[nodes.Node]) -> None:
@@ -86,7 +94,10 @@ class ReturnedValues:
         addresses: Sequence[int],
         marks: Sequence[bytes],
     ) -> None:
-        """The handler knows no address for a result that is a private copy."""
+        """Takes each value that the handler could not store by itself.
+
+        `addresses` has 0 for a result that is a private copy.
+        """
         pairs = zip(arrays, addresses, strict=True)
         addresses = [known or self._library.address_of(array) or 0 for array, known in pairs]
         results = ResultArrays(arrays, addresses, marks)
@@ -148,7 +159,7 @@ class ReturnedValues:
         for path, item in items:
             slot = slots.get(path)
             if slot is None:
-                self._adviser.warn(
+                self._once.warn(
                     "added",
                     f"{self._name} added the item {jax.tree_util.keystr(path)} to a container of "
                     "results, which is ignored: their structure is fixed. Declare the item, or "
@@ -226,6 +237,7 @@ class ReturnedValues:
                 )
 
     def _check_stray(self, value: Any, results: ResultArrays, stored: set[int]) -> None:
+        """A function with `out` may return its buffers, but nothing that would be lost."""
         parts = jax.tree.leaves(value)
         outputs = [leaf.index for leaf in nodes.leaves(self._out)]
         own = {id(array): index for index, array in enumerate(results.arrays)}
@@ -254,7 +266,10 @@ class ReturnedValues:
             )
 
     def _check_strides(self, index: int, view: Any, array: Any) -> None:
-        """A view of another shape is plainly a way to write, but this could pass for the result."""
+        """Refuses `out.T` and its like, which the user could take for the result.
+
+        A view of another shape passes, since it is plainly only a way to write.
+        """
         if view is array or tuple(view.shape) != tuple(array.shape):
             return
         axes = zip(array.shape, *map(self._library.strides_of, (view, array)), strict=True)

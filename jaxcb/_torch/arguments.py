@@ -13,7 +13,7 @@ from jaxcb._tracing import arguments
 from jaxcb._tracing.declaration import Declaration
 
 
-class Forms(dict[tuple[Any, ...], list[tuple[str, Any, bool, bool]]]):
+class ParameterForms(dict[tuple[Any, ...], list[tuple[str, Any, bool, bool]]]):
     """By the number of positional arguments and the keywords: for each parameter, its name, where
     its value is given if at all, whether it is static, and whether it has no derivative."""
 
@@ -40,7 +40,9 @@ class Arguments:
     Most are tensors, or their types; the others are strings and Python's integers.
     """
 
-    def __init__(self, forms: Forms, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(
+        self, forms: ParameterForms, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
         self.leaves: list[Any] = []
         #: For each of a rule's primals, where its leaves are, its structure and its name.
         self._primals: list[tuple[range, Any, str]] = []

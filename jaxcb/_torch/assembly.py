@@ -17,13 +17,13 @@ from jaxcb._autodiff.jacobian import Jacobian, SecondOrderRule
 from jaxcb._base.cache import Cache
 from jaxcb._model import nodes
 from jaxcb._model.functions import PythonFunction
-from jaxcb._model.operation import LOOPED_METHODS
+from jaxcb._model.operation import AUTOGRAD, LOOPED_METHODS
 from jaxcb._torch import autograd, results, rules
-from jaxcb._torch.adapting import Adapter
 from jaxcb._torch.arguments import Arguments
 from jaxcb._torch.forward_mode import Tangents
 from jaxcb._torch.function import TorchFunction
 from jaxcb._torch.inference import ResultTypes, with_buffer_types
+from jaxcb._torch.to_jax import Adapter
 from jaxcb._tracing.declaration import Options, declare
 from jaxcb.callback import BufferCallback
 
@@ -51,7 +51,7 @@ def assemble(
     def forward(*args: Any, **kwargs: Any) -> Any:
         run = rules.Run(function, args, kwargs)
         if uncopied:
-            run.let_go_of_params()
+            run.alias_params()
         return run.result(run.record()), run
 
     is_looped = options.get("vmap_method") in (None, "sequential_unrolled", *LOOPED_METHODS)
@@ -68,7 +68,7 @@ def assemble(
         defaults | options,
     )
     declaration = function.forms.declaration = dataclasses.replace(
-        declaration.with_callee(widens_indices=True, records_gradients=True),
+        declaration.with_callee(arrays=AUTOGRAD),
         adapt=Adapter(function.signature, function.module),
     )
     is_copied = declaration.callee.copies_inputs or names[0] in declaration.copied

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +10,10 @@ import torch
 
 from jaxcb._torch import process, randomness
 from jaxcb._torch.arguments import Arguments
-from jaxcb._torch.habits import Habits
+from jaxcb._torch.habits import Habits, RequiresGrad
 from jaxcb._torch.modules import ModuleCall
 from jaxcb._torch.origins import STALE, UNDONE
+from jaxcb._torch.process import NO_SCOPE
 from jaxcb._torch.recording import InnerAutograd, recordings
 from jaxcb._torch.tensors import is_inexact, storage_of
 from jaxcb._torch.watch import Watch
@@ -21,10 +21,10 @@ from jaxcb._torch.watch import Watch
 if TYPE_CHECKING:
     from jaxcb._torch.function import TorchFunction
 
-_NO_SCOPE = contextlib.nullcontext()
-
 
 class Attempt:
+    """One run. It is void if it finds that it needed a precaution which it had not taken."""
+
     def __init__(
         self,
         function: TorchFunction,
@@ -63,7 +63,8 @@ class Attempt:
     def _tensors(self) -> Sequence[Any]:
         """The leaves, with a copy of each that the code may change or must not keep."""
         habits, watch, arguments = self._habits, self._watch, self._arguments
-        if not (watch or habits.written or habits.reads_values or habits.marks > 1):
+        are_variables = habits.requires_grad is RequiresGrad.ALL
+        if not (watch or habits.written or habits.reads_values or are_variables):
             return self._leaves
         tensors = {i: x for i, x in enumerate(self._leaves) if isinstance(x, torch.Tensor)}
         is_unsure = watch is not None or habits.reads_values
@@ -78,10 +79,10 @@ class Attempt:
         if watch:
             for index, tensor in tensors.items():
                 watch.add_argument(index, tensor, is_weight=index in self._params)
-        with watch or _NO_SCOPE:
+        with watch or NO_SCOPE:
             for index in copied:
                 tensors[index] = tensors[index].clone()
-            for index, tensor in tensors.items() if habits.marks > 1 else ():
+            for index, tensor in tensors.items() if are_variables else ():
                 is_variable = index not in self._params and index not in arguments.constant
                 if is_variable and is_inexact(tensor) and not tensor.requires_grad:
                     tensors[index] = tensor.detach().requires_grad_()
@@ -101,7 +102,7 @@ class Attempt:
         inner = InnerAutograd((args, kwargs), params) if self._recording else None
 
         def run(code: Any) -> Any:
-            with process.LOCK if habits.uses_forward_mode else _NO_SCOPE, inner or _NO_SCOPE:
+            with process.LOCK if habits.uses_forward_mode else NO_SCOPE, inner or NO_SCOPE:
                 result = code(*args, **kwargs)
             return function.as_tensors(result)
 

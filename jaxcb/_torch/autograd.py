@@ -15,14 +15,13 @@ from torch.autograd.graph import _engine_run_backward
 
 from jaxcb._base.errors import CallbackError
 from jaxcb._torch import process
+from jaxcb._torch.process import NO_SCOPE
 from jaxcb._torch.recording import Recording, recordings
-from jaxcb._torch.sinks import Sinks
+from jaxcb._torch.sinks import GradientSinks
 from jaxcb._torch.tensors import nodes_of
 
 Flat: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 Tensors: TypeAlias = dict[int, Any]
-
-_NO_SCOPE = contextlib.nullcontext()
 
 
 class MissingDerivative(CallbackError):
@@ -88,13 +87,13 @@ class Graph:
             call.refuse_edited_weights()
         outputs = [self.outputs[index] for index in live]
         # A checkpoint rewinds the generators, from which another thread may be drawing.
-        lock = process.LOCK if self._calls or recording.is_seeded else _NO_SCOPE
-        scope: Any = _NO_SCOPE
+        lock = process.LOCK if self._calls or recording.is_seeded else NO_SCOPE
+        scope: Any = NO_SCOPE
         if is_differentiable:
             cotangents = {index: _recorded(value) for index, value in cotangents.items()}
             scope = _watching_custom_functions(self.name, outputs)
         elif sinks:
-            scope = Sinks(sinks).attached(outputs, self.inputs)
+            scope = GradientSinks(sinks).attached(outputs, self.inputs)
         with lock, scope as written:
             # This is `torch.autograd.grad` less its own checks, which the engine makes again.
             values = _engine_run_backward(

@@ -45,7 +45,7 @@ _STANDARD = frozenset(_BLANK)
 
 
 class PrivateCopy:
-    """The copies of the parameters and buffers are for the caller to put in the `stores`."""
+    """A copy of a module. The caller puts its parameters and buffers into the `stores`."""
 
     def __init__(self, module: Any) -> None:
         self.stores: list[Any] = []
@@ -76,7 +76,7 @@ class PrivateCopy:
         return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
     def tensor(self, tensor: Any) -> Any:
-        """One with a graph has been computed, and is left as it is."""
+        """The tensor that stands for one in the copy. One with a graph stands for itself."""
         if id(tensor) not in self.tensors:
             self.tensors[id(tensor)] = tensor, (tensor if tensor.grad_fn else tensor.data)
         return self.tensors[id(tensor)][1]

@@ -14,7 +14,7 @@ import torch
 from jaxcb._base.cache import Cache
 from jaxcb._model.parameters import signature_of
 from jaxcb._torch import randomness, results
-from jaxcb._torch.arguments import Arguments, Forms
+from jaxcb._torch.arguments import Arguments, ParameterForms
 from jaxcb._torch.attempt import Attempt
 from jaxcb._torch.habits import Habits
 from jaxcb._torch.modules import ModuleCall
@@ -29,7 +29,7 @@ class TorchFunction:
         """If it is not the user's, it is a derivative of what is."""
         self.name, self.fn, self.returns_buffers = name, fn, returns_buffers
         self.module: Any = fn if isinstance(fn, torch.nn.Module) else None
-        self.forms = Forms()
+        self.forms = ParameterForms()
         self.signature = self._signature()
         #: Whether it is one elementwise operation, which neither draws numbers nor changes inputs.
         self.is_pointwise = _is_pointwise(fn)
@@ -95,7 +95,9 @@ class TorchFunction:
             return False
         habits = self._habits_for(arguments, arguments.leaves, None)
         self._unsettled -= {x for x in list(self._unsettled) if x.is_settled}
-        needs_nothing = not (habits.need_a_watch() or habits.marks or habits.uses_forward_mode)
+        needs_nothing = not (
+            habits.need_a_watch() or habits.requires_grad or habits.uses_forward_mode
+        )
         return self._is_trusted or (needs_nothing and not self._unsettled)
 
     def as_tensors(self, result: Any) -> Any:

@@ -1,15 +1,31 @@
-"""What watched runs have shown of some code, for one kind of arguments."""
+"""What watched runs have shown of some code, for one kind of arguments.
+
+Watching is slow, so later runs go unwatched, and take only the precautions that are noted here.
+"""
 
 from __future__ import annotations
 
+import enum
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
+class RequiresGrad(enum.IntEnum):
+    """Which tensors must require a gradient, for code that calls autograd itself."""
+
+    NONE = 0
+    PARAMS = 1
+    ALL = 2
+
+
 class FirstRead(NamedTuple):
-    """The first number that Python took from a tensor. Up to there, all runs are alike."""
+    """The first number that Python took from a tensor, as by `.item()`.
+
+    A module that sets `self.scale = self.bias.sum().item()` once reads it in its first run only. So
+    a later run that does not read it again has cached it.
+    """
 
     #: The truth values that it had taken before.
     branches: tuple[bool, ...]
@@ -29,8 +45,7 @@ class Habits:
     exports: bool = False
     exported: dict[int, str] = field(default_factory=dict)
     uses_forward_mode: bool = False
-    #: Of `params` and the other arguments, how many must require a gradient for it to run.
-    marks: int = 0
+    requires_grad: RequiresGrad = RequiresGrad.NONE
     #: Whether it has read a value that an earlier run made from weights or placeholders.
     has_cache: bool = False
     #: Whether a run has ended with nothing kept that it had computed from the weights.

@@ -12,8 +12,8 @@ import torch
 from jaxcb._base.errors import CallbackError
 from jaxcb._torch.habits import Habits
 from jaxcb._torch.origins import RANDOM, SETUP, Refusal
+from jaxcb._torch.reuse import ReusableCopy
 from jaxcb._torch.tensors import address_of, is_same, over
-from jaxcb._torch.twins import Twin
 from jaxcb._torch.watch import Watch
 from jaxcb._torch.weights import Weight, check_names, memory_of
 
@@ -26,12 +26,14 @@ class ModuleCall:
     def __init__(self, name: str, module: Any, spare: deque[Any]) -> None:
         """It takes a copy from `spare` if one is there, and leaves one."""
         try:
-            twin = spare.pop()
+            reusable = spare.pop()
         except IndexError:
-            twin = None
-        self._twin: Twin = twin if twin and twin.is_current() else Twin(module)
+            reusable = None
+        self._reusable: ReusableCopy = (
+            reusable if reusable and reusable.is_current() else ReusableCopy(module)
+        )
         self._name, self._spare = name, spare
-        self.copy, self.weights = self._twin.copy, self._twin.weights
+        self.copy, self.weights = self._reusable.copy, self._reusable.weights
         #: The persistent buffers as the call found them.
         self._buffers: dict[str, Any] = {}
         #: The tensors whose memory is the user's, with their versions: the copy's and the user's.
@@ -39,8 +41,8 @@ class ModuleCall:
         self._frozen: list[tuple[Any, int]] = []
 
     def __del__(self) -> None:
-        if hasattr(self, "_twin") and self._twin.unload():
-            self._spare.append(self._twin)
+        if hasattr(self, "_reusable") and self._reusable.unload():
+            self._spare.append(self._reusable)
 
     def load(self, params: Any, habits: Habits, watch: Watch | None) -> None:
         check_names(self._name, params, self.weights)
@@ -50,9 +52,9 @@ class ModuleCall:
                 watch.origins.add_own_weight(path, weight.own, is_replaced=id(weight.own) in given)
             if weight.is_buffer and weight.is_persistent:
                 self._buffers[path] = given.get(id(weight.own), weight.own)
-            if (weight.is_buffer or habits.marks) and path == weight.names[0]:
+            if (weight.is_buffer or habits.requires_grad) and path == weight.names[0]:
                 self._prepare(weight, given, watch)
-        for store, key, own in self._twin.places:
+        for store, key, own in self._reusable.places:
             store[key] = given[id(own)] if id(own) in given else copy.tensor(own)
         if copy.tensors:
             self._separate(habits, watch)
@@ -109,7 +111,7 @@ class ModuleCall:
             if watch:
                 watch.origins.note([tensor], watch.origins.of(own) | watch.origins.of(tensor))
                 watch.guard(tensor, key, is_shared=separate is None)
-            if own.requires_grad and (habits.marks or not is_parameter):
+            if own.requires_grad and (habits.requires_grad or not is_parameter):
                 tensor.requires_grad_()
 
     def check_shared(self, habits: Habits) -> None:
@@ -139,7 +141,7 @@ class ModuleCall:
         for tensor in drawn:
             origins.note([tensor], origins.of(tensor) | SETUP)
         watch.copies_all = True
-        again.load({}, Habits(marks=watch.habits.marks), watch)
+        again.load({}, Habits(requires_grad=watch.habits.requires_grad), watch)
         with watch.running():
             result = run(again.copy.module)
         if watch.origins_of(result) & SETUP:

@@ -41,6 +41,8 @@ class _Note(NamedTuple):
 
 
 class Origins:
+    """The origins of the tensors of one watched run."""
+
     def __init__(self, habits: Habits) -> None:
         self._legend, self._next = _Legend(habits), SETUP << 1
         #: The bits of `params`, and of the other arguments.

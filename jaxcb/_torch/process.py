@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 #: For the default generators, and the level of forward mode.
 LOCK = threading.RLock()
+NO_SCOPE = contextlib.nullcontext()
 
 
 class _Setting:

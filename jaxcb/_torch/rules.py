@@ -68,15 +68,15 @@ class Run(Unchanging):
         pairs = zip(places, _with_nones(tree), strict=True)
         return {index: leaf for index, leaf in pairs if leaf is not None}
 
-    def let_go_of_params(self) -> None:
-        """For `params` over XLA's own buffers, which the graph must not hold."""
+    def alias_params(self) -> None:
+        """Replaces `params`, which are over XLA's buffers, by aliases that a graph may hold."""
         self.arguments.are_params_borrowed = not self.batch
         for index in self.arguments.first:
             tensor = self.tensors[index]
             self.tensors[index] = tensor.clone() if self.batch else _alias(tensor)
 
     def at(self, primals: Sequence[Any]) -> Run:
-        """An alias is valid only while a rule has the same values at the same address."""
+        """This run, or a new one if the rule has its `params` at other addresses than the aliases."""
         if not self.arguments.are_params_borrowed:
             return self
         params = jax.tree.leaves(primals[0])
@@ -88,7 +88,7 @@ class Run(Unchanging):
         return moved
 
     def record(self) -> Sequence[Any]:
-        """It is not yet known which inputs the derivative is in."""
+        """Runs with a graph for every input, since it is not yet known which the rule will need."""
         for index, tensor in enumerate(self.tensors):
             if is_inexact(tensor) and index not in self.arguments.constant:
                 tensor.requires_grad_()

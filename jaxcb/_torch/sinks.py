@@ -17,8 +17,8 @@ from torch.autograd.graph import get_gradient_edge
 from jaxcb._torch.tensors import nodes_of
 
 
-class Sinks:
-    """For one backward pass, on this thread."""
+class GradientSinks:
+    """XLA's buffers for the large gradients of one backward pass, on this thread."""
 
     def __init__(self, buffers: Mapping[int, Any]) -> None:
         """They are by the position of an input."""

@@ -40,7 +40,7 @@ def _drop(record: logging.LogRecord) -> bool:
 
 @dataclass(frozen=True)
 class Outline:
-    """A size is a symbol if it depends on the data."""
+    """A result's shape and dtype. A size that depends on the data is a symbol."""
 
     shape: tuple[Any, ...]
     dtype: Any

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jaxcb._torch import process, randomness
-from jaxcb._torch.habits import FirstRead, Habits
+from jaxcb._torch.habits import FirstRead, Habits, RequiresGrad
 from jaxcb._torch.origins import RANDOM, SETUP, STALE, UNDONE, Origins, stale_cache
 from jaxcb._torch.tensors import address_of, is_inexact, storage_of, tensors_in
 
@@ -223,9 +223,9 @@ class _Calls(TorchFunctionMode):  # type: ignore[misc]
             watch.read(args[0], watch.origins.of(args[0]))
         elif func is torch.Tensor.data_ptr:
             watch.export(args[0], watch.origins.of(args[0]))
-        elif func in _AUTOGRAD and watch.habits.marks < 2:
+        elif func in _AUTOGRAD and watch.habits.requires_grad is not RequiresGrad.ALL:
             needed = tensors_in(args[:2] if func is torch.autograd.grad else args[0])
             if not all(tensor.requires_grad for tensor in needed):
-                watch.habits.marks += 1
+                watch.habits.requires_grad = RequiresGrad(watch.habits.requires_grad + 1)
                 raise watch.restart()
         return func(*args, **(kwargs or {}))

@@ -31,6 +31,8 @@ class Verbatim:
 
 @dataclass(frozen=True)
 class Argument:
+    """One parameter of the function, with what a call has given for it."""
+
     name: str
     labels: tuple[Label, ...]
     passing: Passing

@@ -66,6 +66,8 @@ class FixedResult:
 
 @dataclass(frozen=True, eq=False)
 class Declaration:
+    """Everything that `buffer_callback` was given, checked and with its defaults filled in."""
+
     callee: Callee
     parameters: Parameters
     #: None, a function, a `FixedResult`, or a pytree of types and labels of arguments to imitate.

@@ -28,6 +28,8 @@ class Rules:
 
 @dataclass(frozen=True)
 class Origin:
+    """The arguments of a call as the user wrote them, and the callback's rules."""
+
     rules: Rules | None
     arguments: tuple[Argument, ...]
     #: The structure of what the call returns.

@@ -1,4 +1,9 @@
-"""`check`: tests a callback against itself, at one point."""
+"""`check`: tests a callback against itself, at one point.
+
+`subject` makes the callback a flat function of arrays. `consistency` tests that function,
+`forward_passes` the code that runs in its place, and `gradients` its rules, against the reference
+`slopes`. For finite differences, `patterns` tests the sparsity and `steps` suggests a step.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,7 @@ import types
 from dataclasses import dataclass
 from typing import Any
 
-from jaxcb._base import advice
+from jaxcb._base import warn_once
 from jaxcb._base.errors import CallbackError, original_errors
 from jaxcb._runtime.context import debug
 from jaxcb.callback import BufferCallback
@@ -33,6 +38,12 @@ def check(f: BufferCallback, /, *args: Any, **kwargs: Any) -> Report:
     dot-product identity. A large array gets a few random directions, so the number of calls does
     not grow with its size. For `def_finite_difference`, it suggests a `step` and a `scale`.
 
+    ```python
+    f = jaxcb.buffer_callback(np.sin)
+    f.def_jvp(lambda primals, tangents: np.cos(primals.x) * tangents.x)
+    assert "ok: def_jvp in x" in str(jaxcb.check(f, jnp.ones(3)))
+    ```
+
     Args:
         f: A callback, or a method that is one.
         *args: Typical arguments, at which the function is smooth.
@@ -50,7 +61,7 @@ def check(f: BufferCallback, /, *args: Any, **kwargs: Any) -> Report:
             f"check: got f={f!r}. Pass the result of buffer_callback or native_callback."
         )
     try:
-        with debug(), original_errors(), advice.collecting() as warnings:
+        with debug(), original_errors(), warn_once.collecting() as warnings:
             subject = Subject(callback._declaration, callback._rules, args, kwargs)
             lines = ["ok: every output is written, and no input is changed"]
             if subject.callee.has_side_effect:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
-from jaxcb._autodiff.forward import ForwardRule, declared_beside
+from jaxcb._autodiff.def_fwd import ForwardRule, declared_beside
 from jaxcb._autodiff.jacobian_operator import OperatorRule
 from jaxcb._autodiff.jvp_vjp import JvpRule, VjpRule
 from jaxcb._autodiff.rule import CodeRule, declared

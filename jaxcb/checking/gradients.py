@@ -18,6 +18,7 @@ from jaxcb._autodiff.value_and_jacobian import ValueAndJacobianRule
 from jaxcb._base import dtypes
 from jaxcb._differences.options import for_argument
 from jaxcb._differences.rule import FiniteDifferenceRule
+from jaxcb._model.operation import AUTOGRAD
 from jaxcb.checking.consistency import check_vmap
 from jaxcb.checking.patterns import check_pattern
 from jaxcb.checking.slopes import Reference, Slope
@@ -310,7 +311,7 @@ class _Derivative:
     ) -> AssertionError:
         scale = max(size_of(expected), size_of(found)) or 1
         owner = f"{self._subject.name}.def_{rule.kind}"
-        if self._subject.callee.records_gradients:
+        if self._subject.callee.arrays == AUTOGRAD:
             owner = f"{self._subject.name}: PyTorch's derivative"
             cause = "Look for a detach(), a no_grad section, or a wrong `backward` in its code."
         return AssertionError(

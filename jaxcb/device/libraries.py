@@ -7,7 +7,7 @@ import importlib
 from typing import Any
 
 from jaxcb._model.functions import PythonFunction
-from jaxcb._model.operation import Call
+from jaxcb._model.operation import AUTOGRAD, Call
 from jaxcb.device.cupy_arrays import CuPy
 from jaxcb.device.torch_arrays import Torch
 from jaxcb.host.library import Buffers, Library
@@ -19,7 +19,8 @@ _REMEDIES = {
 
 
 def library_for(call: Call, function: PythonFunction, platform: str) -> Library:
-    arrays, on_device = call.callee.arrays, platform == "cuda"
+    records, on_device = call.callee.arrays == AUTOGRAD, platform == "cuda"
+    arrays = "torch" if records else call.callee.arrays
     if call.callee.calls_jax and on_device:
         raise TypeError(
             f"{call}: calls_jax=True runs the function on the host, but arrays={arrays!r} would "
@@ -50,7 +51,7 @@ def library_for(call: Call, function: PythonFunction, platform: str) -> Library:
         ) from error
     ports = (*call.operands, *call.results)
     over_numpy = not on_device and all(port.dtype.type.__module__ == "numpy" for port in ports)
-    library = _library(module, on_device, over_numpy, call.callee.records_gradients)
+    library = _library(module, on_device, over_numpy, records)
     if isinstance(library, Torch) and on_device and not module.cuda.is_available():
         raise ImportError(
             f"{call}: arrays='torch' is in a CUDA program, but PyTorch {module.__version__} "

@@ -122,9 +122,6 @@ class Torch(Library):
     def assign(self, out: Any, array: Any) -> None:
         out.copy_(array.detach())
 
-    def upload(self, out: Any, values: np.ndarray[Any, Any]) -> None:
-        out.copy_(self.xp.from_numpy(values))
-
     def download(self, array: Any) -> np.ndarray[Any, Any]:
         return np.asarray(array.numpy(force=True))
 

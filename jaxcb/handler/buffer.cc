@@ -303,7 +303,11 @@ std::unique_ptr<Views> make_buffer_views(const Plan& plan, const ArrayLibrary& l
 void bind_buffer(nb::module_& module, MakeNumpyView numpy_view) {
   using namespace nb::literals;
   nb::class_<Buffer>(module, "Buffer",
-                     "One of XLA's buffers, as a DLPack producer. Valid only during the call.")
+                     "One of XLA's buffers, as a DLPack producer. Valid only during the call.\n\n"
+                     "```python\n"
+                     "f = jaxcb.buffer_callback(lambda x: -np.from_dlpack(x), arrays='dlpack')\n"
+                     "assert f(1.0) == -1\n"
+                     "```")
       .def_ro("dtype", &Buffer::dtype, "The NumPy dtype.",
               nb::sig("def dtype(self) -> numpy.dtype[typing.Any]"))
       .def_prop_ro(

@@ -119,7 +119,7 @@ struct Plan {
   std::vector<std::shared_ptr<Lock>> locks;  ///< Sorted, so that all take them in one order.
   std::shared_ptr<Route> route;
   Reporter reporter;
-  nb::object site;  ///< What `current_site` tells the function.
+  nb::object running_call;  ///< What Python is told of the call that a thread is in.
 
   uint64_t key = 0;
   uint64_t serial = 0;  ///< Unlike its address and its key, this never goes to a later plan.

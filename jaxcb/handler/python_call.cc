@@ -1,7 +1,7 @@
 #include "jaxcb/handler/python_call.h"
 
-#include "jaxcb/handler/doorbell.h"
 #include "jaxcb/handler/names.h"
+#include "jaxcb/handler/release_flag.h"
 
 namespace jaxcb {
 namespace {
@@ -47,7 +47,7 @@ class ArgumentStack {
 }  // namespace
 
 void PythonCall::enter(bool debug) {
-  if (Doorbell::answer()) route_.on_doorbell();
+  if (ReleaseFlag::take()) route_.release_waiting();
   function_ = route_.weak ? route_.function() : route_.function;
   if (function_.is_none()) throw Misuse{"collected"};
 
@@ -66,17 +66,24 @@ void PythonCall::enter(bool debug) {
 void PythonCall::call(const Element& element) {
   if (route_.before_call) (*route_.before_call)();
   views_->open(element);
-  {
-    nb::object value = invoke();
-    if (!fingerprints_.empty()) check_unmoved();
-    if (!value.is(route_.settled) && !is_settled(value)) finish(element, value);
-  }
+  call_and_store(element, function_);
+  fingerprints_.clear();
   release_arguments();
   views_->close();
   if (views_->is_any_held()) reclaim();
   // A ufunc runs no bytecode, so Python would not notice Ctrl-C by itself.
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
-  if (route_.calls_again && nb::cast<bool>((*route_.calls_again)())) call(element);
+}
+
+void PythonCall::call_on_same_buffers(const Element& element, nb::handle function) {
+  release_arguments();
+  call_and_store(element, function);
+}
+
+void PythonCall::call_and_store(const Element& element, nb::handle function) {
+  nb::object value = invoke(function);
+  if (!fingerprints_.empty()) check_unmoved();
+  if (!value.is(route_.settled) && !is_settled(value)) finish(element, value);
 }
 
 void PythonCall::leave() {
@@ -85,7 +92,6 @@ void PythonCall::leave() {
 }
 
 void PythonCall::release_arguments() {
-  fingerprints_.clear();
   containers_.clear();
   if (std::exchange(has_copies_, false)) {
     for (nb::object& copy : views_->copies) copy.reset();
@@ -94,6 +100,7 @@ void PythonCall::release_arguments() {
 }
 
 std::string PythonCall::fail(const Element& element) noexcept {
+  fingerprints_.clear();
   release_arguments();
   // Wording the error may read an array on a device, which must happen on XLA's stream.
   return report_failure(element, views_.get(), [&] {
@@ -178,12 +185,12 @@ bool PythonCall::Container::is_intact() const {
   return count == found.size();
 }
 
-nb::object PythonCall::invoke() {
+nb::object PythonCall::invoke(nb::handle function) {
   ArgumentStack stack(route_.arguments.size());
   for (const Template& node : route_.arguments) stack.push(build(node));
   size_t num_keywords = route_.keywords.size();
   size_t num_positional = route_.arguments.size() - num_keywords;
-  return checked(PyObject_Vectorcall(function_.ptr(), stack.items(),
+  return checked(PyObject_Vectorcall(function.ptr(), stack.items(),
                                      num_positional | PY_VECTORCALL_ARGUMENTS_OFFSET,
                                      num_keywords ? route_.keywords.ptr() : nullptr));
 }

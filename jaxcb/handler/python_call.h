@@ -19,6 +19,8 @@ class PythonCall final : public Caller {
 
   /// During `call`. This is the only code that builds a function's arguments.
   nb::object build(const Template& node);
+  /// During `call`: another function gets new arguments, and what it returns is stored.
+  void call_on_same_buffers(const Element& element, nb::handle function);
   bool has_held_views() const { return views_->is_any_held(); }
 
  private:
@@ -34,7 +36,8 @@ class PythonCall final : public Caller {
   const nb::object& view(size_t port);
   /// The view, or a private copy of it.
   const nb::object& array(size_t port);
-  nb::object invoke();
+  nb::object invoke(nb::handle function);
+  void call_and_store(const Element& element, nb::handle function);
   bool is_settled(nb::handle value);
   bool try_return(const Template& node, nb::handle value);
   void check_unmoved();

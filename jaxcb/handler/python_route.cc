@@ -1,9 +1,9 @@
 #include "jaxcb/handler/python_route.h"
 
 #include "jaxcb/handler/contention.h"
-#include "jaxcb/handler/doorbell.h"
 #include "jaxcb/handler/interpreter.h"
 #include "jaxcb/handler/python_call.h"
+#include "jaxcb/handler/release_flag.h"
 
 namespace jaxcb {
 namespace {
@@ -89,27 +89,25 @@ void bind_python_route(nb::module_& module) {
       .def(nb::init<ArrayLibrary::Kind, decltype(ArrayLibrary::make), decltype(ArrayLibrary::store),
                     decltype(ArrayLibrary::fingerprint)>(),
            "kind"_a, "make"_a = nb::none(), "store"_a = nb::none(), "fingerprint"_a = nb::none());
-  nb::class_<Doorbell>(module, "Doorbell")
-      .def_static("of_this_thread", &Doorbell::of_this_thread)
-      .def_static("answer", &Doorbell::answer)
-      .def("ring", &Doorbell::ring);
+  nb::class_<ReleaseFlag>(module, "ReleaseFlag")
+      .def_static("of_this_thread", &ReleaseFlag::of_this_thread)
+      .def_static("take", &ReleaseFlag::take)
+      .def("set", &ReleaseFlag::set);
 
   using R = PythonRoute;
   nb::class_<R, Route>(module, "PythonRoute")
       .def(
           "__init__",
-          [](R* self, decltype(R::before_call) before_call, decltype(R::calls_again) calls_again,
-             nb::object function, bool weak, std::vector<Template> arguments,
-             nb::typed<nb::tuple, nb::str, nb::ellipsis> keywords, ArrayLibrary library,
-             std::vector<bool> copied, decltype(R::copy) copy, decltype(R::protect) protect,
-             decltype(R::copy_back) copy_back, bool returns_result,
+          [](R* self, decltype(R::before_call) before_call, nb::object function, bool weak,
+             std::vector<Template> arguments, nb::typed<nb::tuple, nb::str, nb::ellipsis> keywords,
+             ArrayLibrary library, std::vector<bool> copied, decltype(R::copy) copy,
+             decltype(R::protect) protect, decltype(R::copy_back) copy_back, bool returns_result,
              std::optional<Template> returned, nb::object settled, R::Finish finish,
              decltype(R::refuse_moved) refuse_moved, std::optional<R::Scope> enter_scope,
              R::Scope enter_debug_scope, Function<bool()> free_views,
-             Function<void()> on_doorbell) {
+             Function<void()> release_waiting) {
             R& route = *new (self) R;
             route.before_call = std::move(before_call);
-            route.calls_again = std::move(calls_again);
             route.function = std::move(function);
             route.weak = weak;
             route.arguments = std::move(arguments);
@@ -130,13 +128,12 @@ void bind_python_route(nb::module_& module) {
             route.enter_scope = std::move(enter_scope);
             route.enter_debug_scope = std::move(enter_debug_scope);
             route.free_views = std::move(free_views);
-            route.on_doorbell = std::move(on_doorbell);
+            route.release_waiting = std::move(release_waiting);
           },
-          nb::kw_only(), "before_call"_a.none(), "calls_again"_a.none(), "function"_a, "weak"_a,
-          "arguments"_a, "keywords"_a, "library"_a, "copied"_a, "copy"_a, "protect"_a,
-          "copy_back"_a, "returns_result"_a, "returned"_a.none(), "settled"_a, "finish"_a,
-          "refuse_moved"_a, "enter_scope"_a.none(), "enter_debug_scope"_a, "free_views"_a,
-          "on_doorbell"_a);
+          nb::kw_only(), "before_call"_a.none(), "function"_a, "weak"_a, "arguments"_a,
+          "keywords"_a, "library"_a, "copied"_a, "copy"_a, "protect"_a, "copy_back"_a,
+          "returns_result"_a, "returned"_a.none(), "settled"_a, "finish"_a, "refuse_moved"_a,
+          "enter_scope"_a.none(), "enter_debug_scope"_a, "free_views"_a, "release_waiting"_a);
 }
 
 }  // namespace jaxcb

@@ -42,7 +42,6 @@ struct PythonRoute final : Route {
   Outcome run(const Frame& frame) override;
 
   std::optional<Function<void()>> before_call;  ///< Runs before any argument is copied.
-  std::optional<Function<bool()>> calls_again;  ///< Asked after each call.
   nb::object function;
   bool weak;                        ///< `function` is a weak reference.
   std::vector<Template> arguments;  ///< Positional ones, then those in `keywords`.
@@ -65,7 +64,7 @@ struct PythonRoute final : Route {
   Scope enter_debug_scope;
   /// Frees the views that only garbage holds, and says whether copies would cost less than that.
   Function<bool()> free_views;
-  Function<void()> on_doorbell;
+  Function<void()> release_waiting;
 
   IdleViews idle_views;
 };

@@ -70,12 +70,12 @@ void fill_port(size_t port, nb::bytes pattern) {
 void bind_running_call(nb::module_& module) {
   using namespace nb::literals;
   module.def(
-      "current_site",
+      "running_call",
       [] {
         const Frame* running = this_thread().frame;
-        return nb::borrow<Any>(running ? running->plan.site : nb::none());
+        return nb::borrow<Any>(running ? running->plan.running_call : nb::none());
       },
-      "The site of the plan that this thread is running, or None.");
+      "A description of the call that this thread is in, or None.");
   module.def(
       "finished_frames", [] { return this_thread().finished_frames; },
       "How many frames this thread has run.");
@@ -95,6 +95,8 @@ void bind_running_call(nb::module_& module) {
 
   module.def("build",
              [](const Template& node) { return nb::borrow<Any>(python_call().build(node)); });
+  module.def("call_on_same_buffers",
+             [](nb::handle function) { python_call().call_on_same_buffers(element(), function); });
   module.def("has_held_views", [] { return python_call().has_held_views(); });
   module.def("port_address",
              [](size_t port) { return reinterpret_cast<uintptr_t>(element().data.at(port)); });

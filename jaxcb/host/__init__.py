@@ -1,1 +1,1 @@
-"""The CPU: its FFI entry, NumPy views, floating-point mode and huge pages."""
+"""The CPU: its FFI entry and NumPy views in C++, and the interface of an array `library`."""

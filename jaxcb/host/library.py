@@ -79,9 +79,6 @@ class Library:
     def assign(self, out: Any, array: Any) -> None:
         np.asarray(out)[...] = array
 
-    def upload(self, out: Any, values: np.ndarray[Any, Any]) -> None:
-        self.assign(out, values)
-
     def download(self, array: Any) -> np.ndarray[Any, Any]:
         """Waits for an array on a device. It may be a view."""
         return np.asarray(array)

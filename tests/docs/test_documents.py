@@ -1,5 +1,6 @@
 """Runs the code in the README, the manual and the notebooks."""
 
+import inspect
 import pathlib
 import re
 import subprocess
@@ -7,13 +8,19 @@ import sys
 
 import pytest
 
+import jaxcb
+
 from support import run_script
 
 ROOT = pathlib.Path(__file__).parents[2]
 
 
+def code_in(text):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.M | re.S))
+
+
 def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+    return code_in(page.read_text())
 
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if code_of(page)]
@@ -22,6 +29,15 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page):
     run_script(code_of(page), preamble="", JAX_PLATFORMS="cpu")
+
+
+def test_each_public_docstring_has_an_example_that_runs():
+    public = [getattr(jaxcb, name) for name in jaxcb.__all__]
+    public += [item for name, item in inspect.getmembers(jaxcb.BufferCallback) if name[0] != "_"]
+    examples = {item.__name__: code_in(inspect.getdoc(item)) for item in public}
+    assert all(examples.values()), examples
+    imports = "import ctypes.util, pytest, torch\nfrom concurrent.futures import BrokenExecutor\n"
+    run_script(imports + "\n".join(examples.values()), JAX_PLATFORMS="cpu")
 
 
 @pytest.mark.timeout(900)

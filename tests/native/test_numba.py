@@ -34,8 +34,8 @@ def direct(monkeypatch):
     """Makes the route through Python fail."""
     build = choice.numba_route
 
-    def without_python(setting, through_python):
-        route = build(setting, dataclasses.replace(through_python, for_handler=None))
+    def without_python(site, through_python):
+        route = build(site, dataclasses.replace(through_python, for_handler=None))
         assert route is not None
         return route
 

@@ -13,7 +13,7 @@ from jaxcb._model.functions import PythonFunction
 from jaxcb._model.nodes import Group, Operand, Output
 from jaxcb._model.operation import Call, Callee, Port
 from jaxcb._routes.python import python_route
-from jaxcb._routes.route import Client, Setting, make_plan
+from jaxcb._routes.route import CallOwner, CallSite, make_plan
 from jaxcb._routes.ufunc import ufunc_route
 
 from support import JAX_ERRORS, VMAP_METHODS, assert_close, raises_in_call, random, run
@@ -62,10 +62,10 @@ def compare(ufunc, dtypes, is_wild):
         Group(outputs) if ufunc.nout > 1 else outputs[0],
         x64=True,
     )
-    setting = Setting(call, Client(call), "cpu", batch_rank=3, loop_rank=0, batches=shapes)
-    if (route := ufunc_route(setting, python_route(setting))) is None:
+    site = CallSite(call, CallOwner(call), "cpu", batch_rank=3, loop_rank=0, batches=shapes)
+    if (route := ufunc_route(site, python_route(site))) is None:
         return False
-    handler = make_plan(setting, route)
+    handler = make_plan(site, route)
 
     def from_python():
         try:

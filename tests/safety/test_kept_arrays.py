@@ -139,26 +139,29 @@ def closure_over(value):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
-    ("keep", "holder"),
+    ("keep", "find"),
     [
-        (lambda x: (solver := Solver(), solver.remember(x))[0], r"a \S*Solver"),
-        (lambda x: closure_over(x[1:]), "the function closure_over.<locals>.right_hand_side"),
-        (lambda x: logging.makeLogRecord({"args": (x,)}), "a logging.LogRecord"),
+        (lambda x: (solver := Solver(), solver.remember(x))[0], lambda kept: kept.history[0]),
+        (lambda x: closure_over(x[:]), lambda kept: kept()),
+        (lambda x: logging.makeLogRecord({"args": (x[:],)}), lambda kept: kept.args[0]),
     ],
 )
-def test_the_error_names_the_holder(keep, holder):
+def test_an_array_inside_another_object_is_found(keep, find):
     kept = []
-    with raises_in_call(CallbackError, f"It is held by {holder}"):
-        run(buffer_callback(lambda x: (kept.append(keep(x)), x + 1)[1]), random(3))
+    with raises_in_call(CallbackError, "kept a reference to x"):
+        run(buffer_callback(lambda x: (kept.append(keep(x)), x + 1)[1]), x := random(3))
+    assert not np.shares_memory(find(kept[0]), np.asarray(x))
+    np.testing.assert_array_equal(find(kept[0]), x)
 
 
 @pytest.mark.cpu_only
 def test_the_search_covers_every_module_that_the_suite_imports(request, monkeypatch):
     gc.unfreeze()
     request.addfinalizer(gc.freeze)
-    keep = lambda x: monkeypatch.setattr(scipy.integrate, "kept", x, raising=False)  # noqa: E731
-    with raises_in_call(CallbackError, "held by a global variable of scipy.integrate"):
-        run(buffer_callback(lambda x: keep(x) or x + 1), random(3))
+    keep = lambda x: monkeypatch.setattr(scipy.integrate, "kept", x[:], raising=False)  # noqa: E731
+    with raises_in_call(CallbackError, "kept a reference to x"):
+        run(buffer_callback(lambda x: keep(x) or x + 1), x := random(3))
+    assert not np.shares_memory(scipy.integrate.kept, np.asarray(x))
 
 
 @pytest.mark.parametrize("commands", ["c", "n\np x\nn\nc", "r\nc", "up\ndown\nc"])

@@ -23,7 +23,7 @@ _MOST_OWN_ERROR = 0.005
 
 
 class Check:
-    """Takes each line's step, and what that makes of a unit of noise."""
+    """The check of one set of differences, given each line's step and its sensitivity to noise."""
 
     def __init__(self, lines: Lines, step: Array, gain: Array) -> None:
         self._lines, self._step, self._gain = lines, step, gain

@@ -26,7 +26,7 @@ class Contradiction(NamedTuple):
 
 @dataclass
 class Findings:
-    """Has the first case of each kind."""
+    """What went wrong in one derivative. It keeps the first case of each kind."""
 
     #: With the steps that were tried, and their slopes.
     unsteady: tuple[Place, Array, Array] | None = None

@@ -17,7 +17,7 @@ BATCH_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Neighbourhood:
-    """Its arrays have a row for each batch element."""
+    """A function, and the points around which it is sampled: one row for each batch element."""
 
     #: Takes the element of each point, and the points. Gives new values, NaN where it fails.
     function: Callable[[Array, Array], Array]

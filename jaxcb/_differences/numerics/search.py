@@ -22,7 +22,7 @@ _SLICE = 1 << 14
 
 
 class Found(NamedTuple):
-    """Has one entry for each slope that was searched for."""
+    """The outcome of a search, with one entry for each slope that was searched for."""
 
     #: The element, the colour and the result.
     place: tuple[Array, ...]

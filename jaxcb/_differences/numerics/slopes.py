@@ -30,7 +30,7 @@ class _Pass(NamedTuple):
 
 
 class Slopes:
-    """Iterating over it calls the function."""
+    """The checked slopes along some lines. Iterating over this calls the function."""
 
     def __init__(self, lines: Lines, findings: Findings) -> None:
         self._lines, self._findings, scheme = lines, findings, lines.around.scheme

@@ -120,7 +120,7 @@ def colour_columns(shape: tuple[int, int], rows: Indices, columns: Indices) -> I
 
 
 class Colouring:
-    """Inputs of one colour share no result."""
+    """A colour for each input, such that inputs of one colour share no result."""
 
     def __init__(self, pattern: Pattern) -> None:
         self.shape, self._rows, self._columns = pattern.shape, pattern.rows, pattern.columns
@@ -149,7 +149,7 @@ class Colouring:
 
 
 class Entries(NamedTuple):
-    """Those of some colours."""
+    """A pattern's entries that belong to some of its colours."""
 
     #: Among all those of the pattern.
     positions: Indices | slice

@@ -26,7 +26,7 @@ from jaxcb._routes.executors.pools import ExecutorSource, Pool
 from jaxcb._routes.executors.recovery import Recovery
 from jaxcb._routes.executors.tasks import Buffers, ElementPorts, Outcome, Task
 from jaxcb._routes.progress import Progress
-from jaxcb._routes.route import Setting
+from jaxcb._routes.route import CallSite
 
 #: Long beside the cost of sending a task, and short enough for a bar and for Ctrl-C.
 _TASK_SECONDS = 0.05
@@ -44,12 +44,12 @@ class Batch:
     """The tasks of one batch, from their submission to the copying back of their results."""
 
     def __init__(
-        self, setting: Setting, source: ExecutorSource, buffers: Buffers, progress: Progress | None
+        self, site: CallSite, source: ExecutorSource, buffers: Buffers, progress: Progress | None
     ) -> None:
-        self._call, self._client, job = setting.seen, setting.client, buffers.job
+        self._call, self._owner, job = site.as_seen, site.owner, buffers.job
         self._source, self._buffers, self._progress = source, buffers, progress
-        self._residuals = BatchExchange(setting.call, functools.partial(ElementPorts, buffers))
-        self._recovery = Recovery(setting.call, source)
+        self._residuals = BatchExchange(site.call, functools.partial(ElementPorts, buffers))
+        self._recovery = Recovery(site.call, source)
         self._unsent = range(math.prod(job.loop_shape))
         self._returned: collections.deque[range] = collections.deque()
         self._in_flight: dict[Future[Any], Task] = {}
@@ -98,7 +98,7 @@ class Batch:
         if pool.failure and self._in_flight:
             return False
 
-        task = Task(self._buffers, elements, self._residuals.parcel(elements), is_carrier)
+        task = Task(self._buffers, elements, self._residuals.for_task(elements), is_carrier)
         self._unrevoked.add(task)
         try:
             future = pool.submit(task, self, alone=trial is not None)
@@ -194,9 +194,9 @@ class Batch:
         for port, block in enumerate(outcome.results, len(self._call.operands)):
             if block.size:
                 self._buffers.memory(port, task.elements)[:] = block
-        self._residuals.accept(task.parcel, outcome.residuals)
+        self._residuals.accept(task.residuals, outcome.residuals)
         if outcome.tolerated:
-            self._client.warn_of_nan(outcome.tolerated)
+            self._owner.warn_of_nan(outcome.tolerated)
         count = len(task.elements)
         self._advance(count, outcome.failures)
         self._finished += count
@@ -237,7 +237,7 @@ class Batch:
         self._residuals.accept_loss(element)
         where = errors.on_element(self._buffers.job.position(element).index)
         details = "".join(traceback.format_exception_only(error))
-        self._client.warn_of_nan(f"{where}, and took its worker with it:\n{details}")
+        self._owner.warn_of_nan(f"{where}, and took its worker with it:\n{details}")
         self._advance(1, 1)
 
     def _advance(self, calls: int, failures: int = 0) -> None:

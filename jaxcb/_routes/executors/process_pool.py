@@ -27,9 +27,10 @@ class ProcessPool(concurrent.futures.Executor):
     long raises `TimeoutError`. Either way the others go on. The workers start at first use, take
     functions from a script or a notebook, and end with the program. It needs the extra `processes`.
 
-    ```py
-    pool = jaxcb.ProcessPool(timeout=600)
-    f = jaxcb.buffer_callback(simulate, executor=pool, nan_on=(BrokenExecutor, TimeoutError))
+    ```python
+    pool, failures = jaxcb.ProcessPool(timeout=600), (BrokenExecutor, TimeoutError)
+    f = jaxcb.buffer_callback(lambda x: os._exit(1) if x < 0 else x, executor=pool, nan_on=failures)
+    assert jnp.isnan(jax.vmap(f)(jnp.array([1.0, -1.0]))).tolist() == [False, True]
     ```
 
     Args:

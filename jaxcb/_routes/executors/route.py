@@ -15,23 +15,23 @@ from jaxcb._routes.executors.batch import Batch
 from jaxcb._routes.executors.pools import ExecutorSource
 from jaxcb._routes.executors.tasks import Buffers, Extent, Job, Runner
 from jaxcb._routes.progress import Progress
-from jaxcb._routes.route import Route, Setting
+from jaxcb._routes.route import CallSite, Route
 from jaxcb.host.library import Library
 
 
-def executor_route(setting: Setting, source: ExecutorSource) -> Route:
-    call, callee = setting.call, setting.call.callee
-    is_numpy = setting.platform == "cpu" and callee.arrays in ("auto", "numpy")
+def executor_route(site: CallSite, source: ExecutorSource) -> Route:
+    call, callee = site.call, site.call.callee
+    is_numpy = site.platform == "cpu" and callee.arrays in ("auto", "numpy")
     if not (is_numpy and isinstance(callee.function, PythonFunction)):
         raise TypeError(
             f"{call}: it inherits an executor, which runs only Python functions of NumPy arrays. "
             "Declare this one with executor=None."
         )
     progress = Progress(str(call)) if callee.progress else None
-    delegated, name, rank = call.for_worker(), uuid.uuid4(), call.loop_rank(setting.batch_rank)
-    batches = [batch[rank:] for batch in setting.batches]
-    runner = Runner(delegated, batches, setting.shared, fills_pool=setting.fills_pool)
-    ports = (*setting.seen.operands, *setting.seen.results)
+    delegated, name, rank = call.for_worker(), uuid.uuid4(), call.loop_rank(site.batch_rank)
+    batches = [batch[rank:] for batch in site.batches]
+    runner = Runner(delegated, batches, site.shared, fills_pool=site.fills_pool)
+    ports = (*site.as_seen.operands, *site.as_seen.results)
 
     def run_batch() -> object:
         device_id, batch_shape = _core.current_run()[1], _core.current_position()[1]
@@ -51,14 +51,14 @@ def executor_route(setting: Setting, source: ExecutorSource) -> Route:
             device_id=device_id,
             is_debugging=_core.is_debugging(),
             errstate=_errstate(),
-            request=setting.client.request,
+            request=site.owner.request,
         )
         addresses = list(map(_core.port_address, range(len(ports))))
-        Batch(setting, source, Buffers(job, runner, addresses, (name, device_id)), progress).run()
+        Batch(site, source, Buffers(job, runner, addresses, (name, device_id)), progress).run()
         return wrappers.SETTLED
 
     return python.route_to(
-        setting, wrappers.Wrapped(PythonFunction(run_batch)), None, Library(), progress
+        site, wrappers.Wrapped(PythonFunction(run_batch)), None, Library(), progress
     )
 
 

@@ -23,12 +23,12 @@ import numpy as np
 
 from jaxcb import _core
 from jaxcb._base import errors
-from jaxcb._model.operation import Call, Request
+from jaxcb._model.operation import Call, DriverRequest
 from jaxcb._residuals.exchange import Exchange
-from jaxcb._residuals.remote import Parcel, WorkerExchange
+from jaxcb._residuals.remote import TaskResiduals, WorkerExchange
 from jaxcb._routes.executors.heartbeat import Heartbeat
 from jaxcb._routes.python import python_route
-from jaxcb._routes.route import Client, Setting, make_plan, member_at
+from jaxcb._routes.route import CallOwner, CallSite, make_plan, member_at
 from jaxcb._runtime.context import Position
 
 Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
@@ -68,7 +68,7 @@ class Job:
     is_debugging: bool
     #: The caller's `np.errstate`.
     errstate: dict[str, Any]
-    request: Request | None
+    request: DriverRequest | None
 
     @functools.cached_property
     def loop_shape(self) -> tuple[int, ...]:
@@ -92,6 +92,8 @@ class Job:
 
 @dataclass
 class Outcome:
+    """What a task sends back."""
+
     seconds: float = 0
     #: By position in the batch.
     residuals: dict[int, Any] = field(default_factory=dict)
@@ -111,7 +113,7 @@ class _Running(threading.local):
 
     job: Job
     outcome: Outcome
-    parcel: Parcel
+    residuals: TaskResiduals
     #: The position of the element at which the plan's loop starts.
     start: int
 
@@ -119,7 +121,7 @@ class _Running(threading.local):
         return self.start + _core.current_position()[0][0]
 
 
-class _TaskClient(Client):
+class _TaskOwner(CallOwner):
     def __init__(self, call: Call, running: _Running, beat: Heartbeat | None) -> None:
         super().__init__(call)
         self._running = running
@@ -131,7 +133,7 @@ class _TaskClient(Client):
 
     def exchange(self, *, on_gpu: bool) -> Exchange:
         running = self._running
-        return WorkerExchange(self._call, lambda: (running.parcel, running.element()))
+        return WorkerExchange(self._call, lambda: (running.residuals, running.element()))
 
     def record(self, failure: errors.Failure) -> str:
         error, _, details = failure.args
@@ -155,18 +157,20 @@ class Runner:
         fills_pool: bool = False,
         beat: Heartbeat | None = None,
     ) -> None:
-        """The arguments are as in a `Setting`."""
+        """The arguments are as in a `CallSite`."""
         self._running = _Running()
         batch_rank = 1 + max(map(len, batches), default=0)
-        client = _TaskClient(call, self._running, beat)
-        setting = Setting(
-            call, client, "cpu", batch_rank, 1, batches, fills_pool=fills_pool, shared=shared
+        owner = _TaskOwner(call, self._running, beat)
+        site = CallSite(
+            call, owner, "cpu", batch_rank, 1, batches, fills_pool=fills_pool, shared=shared
         )
-        self._plan = make_plan(setting, python_route(setting))
+        self._plan = make_plan(site, python_route(site))
 
-    def run(self, job: Job, addresses: Sequence[int], elements: range, parcel: Parcel) -> Outcome:
-        run, outcome, began = self._running, Outcome(residuals=parcel.made), time.perf_counter()
-        run.job, run.outcome, run.parcel, run.start = job, outcome, parcel, elements.start
+    def run(
+        self, job: Job, addresses: Sequence[int], elements: range, residuals: TaskResiduals
+    ) -> Outcome:
+        run, outcome, began = self._running, Outcome(residuals=residuals.made), time.perf_counter()
+        run.job, run.outcome, run.residuals, run.start = job, outcome, residuals, elements.start
         try:
             while run.start < elements.stop and outcome.failure is None:
                 index = job.index_of(run.start)
@@ -188,13 +192,13 @@ class Runner:
 
 @dataclass
 class Buffers:
-    """Those of one batch, and what runs on them."""
+    """XLA's buffers for one batch, with the job and the runner that work on them."""
 
     job: Job
     runner: Runner
     addresses: Sequence[int]
     #: Names the call site and the device. A worker keeps only the latest job of each.
-    site: Hashable
+    slot: Hashable
     name: uuid.UUID = field(default_factory=uuid.uuid4)
 
     def memory(self, port: int, parts: range) -> Bytes:
@@ -230,10 +234,12 @@ class ElementPorts:
 
 
 class Task:
+    """A range of elements, as a function that an executor can call or pickle."""
+
     def __init__(
-        self, buffers: Buffers, elements: range, parcel: Parcel, carries_job: bool
+        self, buffers: Buffers, elements: range, residuals: TaskResiduals, carries_job: bool
     ) -> None:
-        self.elements, self.parcel, self._carries_job = elements, parcel, carries_job
+        self.elements, self.residuals, self._carries_job = elements, residuals, carries_job
         self._buffers: Buffers | None = buffers
         self._process = os.getpid()
         self._using_buffers = threading.Lock()
@@ -247,7 +253,7 @@ class Task:
         with self._using_buffers:
             if (buffers := self._buffers) is None:
                 return None
-            return buffers.runner.run(buffers.job, buffers.addresses, self.elements, self.parcel)
+            return buffers.runner.run(buffers.job, buffers.addresses, self.elements, self.residuals)
 
     def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
         with self._using_buffers:
@@ -260,9 +266,9 @@ class Task:
                 elif self._carries_job:
                     whole = range(math.prod(job.extents[port].batch))
                     shared[port] = buffers.memory(port, whole).copy()
-            claims = self.parcel.packed()
+            claims = self.residuals.packed()
         carried = (job, shared) if self._carries_job else None
-        arguments = (buffers.site, buffers.name, carried, own, self.elements, claims)
+        arguments = (buffers.slot, buffers.name, carried, own, self.elements, claims)
         return functools.partial, (run_copy, *arguments)
 
     def revoke(self) -> None:
@@ -279,7 +285,7 @@ _machine = uuid.uuid4()
 
 
 def run_copy(
-    site: Hashable,
+    slot: Hashable,
     name: uuid.UUID,
     carried: tuple[Job, dict[int, Bytes]] | None,
     own: dict[int, Bytes],
@@ -288,18 +294,18 @@ def run_copy(
 ) -> Outcome:
     """A task, in a worker that has unpickled it."""
     with _kept_guard:
-        if site not in _kept or _kept[site][0] != name:
+        if slot not in _kept or _kept[slot][0] != name:
             if carried is None:
                 return Outcome(uninformed=(_machine, os.getpid()))
-            _kept.pop(site, None)
+            _kept.pop(slot, None)
             job, shared = carried
             ports = zip(job.extents, job.call.operands, strict=False)
             batches = [part.shape[: len(part.shape) - len(port.shape)] for part, port in ports]
             runner = Runner(job.call, batches, frozenset(shared), beat=Heartbeat.own)
-            _kept[site] = name, job, runner, _aligned(shared)
+            _kept[slot] = name, job, runner, _aligned(shared)
             if len(_kept) > _MOST_KEPT_JOBS:
                 _kept.popitem(last=False)
-        _, job, runner, shared = _kept[site]
+        _, job, runner, shared = _kept[slot]
 
     results = {
         port: np.empty(len(elements) * job.extents[port].nbytes, np.uint8)
@@ -312,7 +318,7 @@ def run_copy(
     ]
     _core.add_debug_depth(job.is_debugging)
     try:
-        outcome = runner.run(job, addresses, elements, Parcel.unpacked(claims))
+        outcome = runner.run(job, addresses, elements, TaskResiduals.unpacked(claims))
     finally:
         _core.add_debug_depth(-job.is_debugging)
     return dataclasses.replace(outcome, results=list(results.values()))

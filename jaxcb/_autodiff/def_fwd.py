@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -15,7 +16,7 @@ from jaxcb._model.operation import Call, Port
 from jaxcb._model.parameters import Label
 from jaxcb._primitive import primitive
 from jaxcb._residuals import calls
-from jaxcb._residuals.calls import Saved
+from jaxcb._residuals.calls import SavedTicket
 from jaxcb._residuals.store import ResidualStore
 from jaxcb._tracing.arguments import Argument
 from jaxcb._tracing.declaration import Declaration
@@ -47,10 +48,8 @@ class ForwardRule(CodeRule):
         own = call.run_by(self.code)
         own = dataclasses.replace(
             own,
-            callee=dataclasses.replace(
-                own.callee,
-                name=f"{call}.def_fwd",
-                copies_inputs=own.callee.copies_inputs or self.copy_inputs is True,
+            callee=own.callee.for_rule(
+                self.kind, copies_inputs=own.callee.copies_inputs or self.copy_inputs is True
             ),
             operands=tuple(
                 dataclasses.replace(port, copied=port.copied or index in named)
@@ -84,20 +83,23 @@ def declared_beside(rule: Rule, origin: Origin) -> ForwardRule | None:
     return found
 
 
-class _Demand:
-    """Whether a transposition has made a rule take the residual, by the time of lowering."""
+class _Token:
+    """Stands for one traced forward pass, in all the copies that JAX makes of its equation."""
 
-    is_made = False
+
+#: The forward passes whose residual a transposition has asked for since they were traced.
+_required: weakref.WeakSet[_Token] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
 class Forward(ForwardPass):
-    """The call's results, and then what stands for the residual."""
+    """The forward pass of a `def_fwd`. It gives the call's results, and then a ticket."""
 
     call: TracedCall
     rule: ForwardRule
-    #: Set if only a rule of the other mode would take the residual.
-    demand: _Demand | None = None
+    #: Set if only a rule of the other mode would take the residual. `jax.linear_transpose` can
+    #: still choose that mode, after this has been traced and before it is lowered.
+    optional: _Token | None = None
 
     def __str__(self) -> str:
         return f"fwd({self.call})"
@@ -107,25 +109,25 @@ class Forward(ForwardPass):
         return calls.with_ticket(self.call.results)
 
     def on_demand(self) -> Forward:
-        return dataclasses.replace(self, demand=_Demand())
+        return dataclasses.replace(self, optional=_Token())
 
     def require(self) -> None:
-        if self.demand:
-            self.demand.is_made = True
+        if self.optional:
+            _required.add(self.optional)
 
     def expand(self, operands: Sequence[jax.Array], batch_rank: int) -> Sequence[jax.Array]:
         own = self.rule.call_for(self.call)
-        if self.demand is None or self.demand.is_made:
+        if self.optional is None or self.optional in _required:
             return primitive.bind(own, operands, batch_rank)
         deferred = conform({0: calls.deferred_ticket(own, batch_rank)}, operands, batch_rank)
         return [*primitive.bind(self.call, operands, batch_rank), deferred[0]]
 
 
-def residual_at(point: Point, rule: Rule) -> Saved | None:
-    """None unless the rule takes a residual."""
+def residual_at(point: Point, rule: Rule) -> SavedTicket | None:
+    """The ticket for a rule at a point, or None if the rule takes no residual."""
     own, made = point.passes.get(rule), point.forward_pass
     if not (isinstance(own, Forward) and isinstance(made, Forward)):
         return None
     forward = own.rule.call_for(point.call)
     issuer = forward if own.rule is made.rule else made.rule.call_for(point.call)
-    return Saved(forward, issuer, point.outputs(made)[-1])
+    return SavedTicket(forward, issuer, point.outputs(made)[-1])

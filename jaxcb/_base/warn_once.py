@@ -10,7 +10,9 @@ from collections.abc import Iterator
 _listeners: dict[object, dict[str, str]] = {}
 
 
-class Adviser:
+class WarnOnce:
+    """Gives only the first warning on each topic."""
+
     def __init__(self) -> None:
         self._given: dict[str, object] = {}
 
@@ -24,7 +26,7 @@ class Adviser:
 
 @contextlib.contextmanager
 def collecting() -> Iterator[dict[str, str]]:
-    """Gathers the topics by message in place of the warnings, also those given before."""
+    """Gathers all warnings in a dict from message to topic, even those already given once."""
     key = object()
     try:
         yield _listeners.setdefault(key, {})

@@ -12,7 +12,7 @@ from jaxcb._torch.weights import weights_of
 
 
 class _Parts:
-    """Python objects. Finding that each refers to what it did runs no Python code for each."""
+    """A snapshot of what some objects refer to. Comparing it runs no Python code for each one."""
 
     def __init__(self, parts: list[Any]) -> None:
         self._parts, self._dicts = parts, [x for x in parts if isinstance(x, dict) and x]
@@ -29,7 +29,9 @@ class _Parts:
         return len(now) == len(self._before) and all(map(operator.is_, now, self._before))
 
 
-class Twin:
+class ReusableCopy:
+    """A module's private copy, with a snapshot of it and of the module to compare with."""
+
     def __init__(self, module: Any) -> None:
         self.copy = PrivateCopy(module)
         self.weights = weights_of(self.copy.module)
@@ -47,7 +49,7 @@ class Twin:
         return self._sides[0].are_unchanged()
 
     def unload(self) -> bool:
-        """Returns whether it is as it was made."""
+        """Takes a call's weights out, and returns whether the copy is still as it was made."""
         if not self.copy.is_reusable:
             return False
         self.copy.tensors.clear()

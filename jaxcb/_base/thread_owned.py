@@ -10,14 +10,14 @@ import threading
 import weakref
 from typing import Any
 
-from jaxcb._core import Doorbell
+from jaxcb._core import ReleaseFlag
 
 
 class _Inbox:
     """Values that wait for one thread."""
 
     def __init__(self) -> None:
-        self.thread, self.doorbell = threading.get_ident(), Doorbell.of_this_thread()
+        self.thread, self.flag = threading.get_ident(), ReleaseFlag.of_this_thread()
         self.values: collections.deque[Any] = collections.deque()
         _this_thread.inboxes.add(self)
 
@@ -30,18 +30,21 @@ class _Thread(threading.local):
 _this_thread = _Thread()
 
 
-class Homes(threading.local):
-    """One owner's inbox on each thread. An inbox goes when either its owner or its thread does."""
+class Inboxes(threading.local):
+    """Where values wait for their threads: one inbox on each thread.
+
+    A store or a cache has one of these, so its values go when either it or their thread does.
+    """
 
     def __init__(self) -> None:
         self.inbox = _Inbox()
 
 
-class Homebound:
-    """Holds a value. If another thread drops the holder, the value waits for its own."""
+class ThreadOwned:
+    """Holds a value. If another thread drops this, the value goes to its maker's inbox."""
 
-    def __init__(self, value: Any, homes: Homes) -> None:
-        self.value, self._inbox = value, weakref.ref(homes.inbox)
+    def __init__(self, value: Any, inboxes: Inboxes) -> None:
+        self.value, self._inbox = value, weakref.ref(inboxes.inbox)
 
     # The default keeps the function at hand while the interpreter clears the module.
     def __del__(self, get_ident: Any = threading.get_ident) -> None:
@@ -49,10 +52,10 @@ class Homebound:
         if inbox is not None and inbox.thread != get_ident():
             inbox.values.append(vars(self).copy())
             vars(self).clear()
-            inbox.doorbell.ring()
+            inbox.flag.set()
 
 
 def release_waiting() -> None:
-    """Call it when this thread's doorbell has rung."""
+    """Drops the values that wait for this thread. Call it when `ReleaseFlag.take()` is true."""
     for inbox in list(_this_thread.inboxes):
         inbox.values.clear()
