@@ -12,17 +12,18 @@ BENCH_FLAGS ?=
 
 SOURCES := pyproject.toml CMakeLists.txt $(shell find jaxcb -type f ! -name '*.pyc' ! -name '*.so' ! -name '*.pyi')
 CXX_SOURCES := $(shell find jaxcb tests -name '*.cc' -o -name '*.h')
-PYTEST := pytest -q -n auto --maxprocesses 4 --dist loadgroup $(PYTEST_FLAGS)
+PYTEST_ON_CORES := pytest -q -n auto --maxprocesses 4 --dist loadgroup
+PYTEST := $(PYTEST_ON_CORES) $(PYTEST_FLAGS)
+# Another Python, JAX or platform gets one case of each test, unless PYTEST_FLAGS has --cases.
+PYTEST_AGAIN := $(PYTEST_ON_CORES) --cases=one $(PYTEST_FLAGS)
 BEHAVIOUR := tests/calls tests/derivatives tests/safety
 # These reach everything that jaxcb calls in CuPy. CuPy 13's matmul has no out= for a vector.
 USES_OF_CUPY := tests/gpu tests/calls/test_results.py tests/safety/test_nan_on.py \
 	$(patsubst %,tests/cuda/test_%.py,entry_point user_state cupy_functions) \
 	--deselect tests/calls/test_results.py::test_signature_broadcasts_leading_axes
-# To the host route these are ordinary calls. test_difference_options.py takes it with every method
-# of differences, and test_random_programs.py under stacks of transformations.
-ORDINARY_CALLS := $(patsubst %,tests/derivatives/test_%.py,\
-	finite_difference second_differences difference_calls checked_differences check_differences \
-	step_rule check compositions)
+# These test NumPy arithmetic on the host, or what JAX makes of the rules, and so no platform.
+SAME_ON_EACH_PLATFORM := $(patsubst %,--ignore tests/derivatives/test_%.py,\
+	step_rule check check_differences checked_differences compositions)
 CONDA_PYTHON := $(CURDIR)/build/python3.14t/bin/python
 # One pip serves all environments, which saves installing and upgrading it in each.
 PIP := build/pip/bin/pip
@@ -44,19 +45,19 @@ demo: .venv-demo/jaxcb
 	@echo "Running the demo, which takes about ten seconds."
 	.venv-demo/bin/python examples/demo.py
 
-environments: .venv-lint/dependencies build/cupy13 \
-	$(patsubst %,.venv-%/jaxcb,demo test newest free-threaded test-torch test-cuda compiler docs)
+environments: .venv-lint/dependencies build/cupy13 build/sanitize \
+	$(patsubst %,.venv-%/jaxcb,test newest free-threaded test-torch test-cuda compiler docs)
 
 test: .venv-test/jaxcb
 	.venv-test/bin/$(PYTEST)
 
 test-newest: .venv-newest/jaxcb
-	.venv-newest/bin/$(PYTEST)
+	.venv-newest/bin/$(PYTEST_AGAIN)
 
 # A recent PyTorch with the oldest JAX, and the oldest PyTorch with the newest JAX.
 test-torch: .venv-docs/jaxcb .venv-test-torch/jaxcb
 	.venv-docs/bin/$(PYTEST) tests/pytorch
-	.venv-test-torch/bin/$(PYTEST) tests/pytorch
+	.venv-test-torch/bin/$(PYTEST_AGAIN) tests/pytorch
 
 # It downloads distilgpt2.
 test-pretrained: .venv-docs/jaxcb
@@ -66,7 +67,7 @@ test-pretrained: .venv-docs/jaxcb
 test-free-threaded: export PYTHON_CONTEXT_AWARE_WARNINGS = 0
 test-free-threaded: .venv-free-threaded/jaxcb
 	.venv-free-threaded/bin/python -c "import sys; assert not sys._is_gil_enabled()"
-	.venv-free-threaded/bin/$(PYTEST) $(BEHAVIOUR) tests/scaling/test_parallel.py
+	.venv-free-threaded/bin/$(PYTEST_AGAIN) $(BEHAVIOUR) tests/scaling/test_parallel.py
 
 test-arm: $(PIP)
 	tools/test-arm $(PIP) $(PYTEST_FLAGS)
@@ -81,10 +82,11 @@ clang: $(PIP)
 test-cuda: export JAX_PLATFORMS = cpu
 test-cuda: .venv-test-cuda/jaxcb .venv-compiler/jaxcb .venv-test/jaxcb build/cupy13
 	.venv-test-cuda/bin/$(PYTEST) tests/cuda
+	.venv-test-cuda/bin/$(PYTEST) --platform no-gpu tests/gpu
 	.venv-compiler/bin/$(PYTEST) tests/cuda/test_compiler.py
-	.venv-test-cuda/bin/$(PYTEST) --platform no-gpu tests/gpu $(BEHAVIOUR)
-	PYTHONPATH=$(CURDIR)/build/cupy13 .venv-test-cuda/bin/$(PYTEST) --platform no-gpu $(USES_OF_CUPY)
-	.venv-test/bin/$(PYTEST) --platform via-host $(ORDINARY_CALLS:%=--ignore %)
+	.venv-test-cuda/bin/$(PYTEST_AGAIN) --platform no-gpu $(BEHAVIOUR) $(SAME_ON_EACH_PLATFORM)
+	PYTHONPATH=$(CURDIR)/build/cupy13 .venv-test-cuda/bin/$(PYTEST_AGAIN) --platform no-gpu $(USES_OF_CUPY)
+	.venv-test/bin/$(PYTEST_AGAIN) --platform via-host $(BEHAVIOUR) $(SAME_ON_EACH_PLATFORM)
 
 build/cupy13: | .venv-test-cuda/dependencies
 	$(call PIP_INSTALL,.venv-test-cuda) --no-deps --target $@ "cupy-cuda13x<14" fastrlock
@@ -102,8 +104,15 @@ test-docs: .venv-docs/jaxcb docs
 test-package: $(PIP)
 	tools/test-package $(NEWEST_PYTHON) $(CURDIR)/$(PIP)
 
-sanitize: .venv-test/dependencies
-	tools/sanitize .venv-test $(PIP) $(PYTEST_FLAGS)
+sanitize: build/sanitize
+	tools/sanitize .venv-test build/sanitize --cases=one $(PYTEST_FLAGS)
+
+# Lightly optimised and with line numbers only, it builds several times faster.
+build/sanitize: $(SOURCES) .venv-test/dependencies
+	rm -rf $@
+	$(call PIP_INSTALL,.venv-test) --no-deps --target $@ $(ONE_UNIT) -C install.strip=false \
+		-C cmake.define.JAXCB_SANITIZE=ON -C cmake.build-type=RelWithDebInfo \
+		-C "cmake.define.CMAKE_CXX_FLAGS_RELWITHDEBINFO=-O1 -g1" .
 
 lint: .venv-lint/dependencies jaxcb/_core.pyi
 	.venv-lint/bin/ruff check .

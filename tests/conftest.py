@@ -1,17 +1,25 @@
 """The behavioural tests are written once, and run on the platform that `--platform` names."""
 
+import functools
 import gc
+import itertools
 import os
+import threading
 
 # Several test processes share a GPU, and CuPy needs some of it too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The tests' matrices are tiny, and idle BLAS threads spin in each new process.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 import pytest
+from jax._src.interpreters import mlir
+from jax.extend.mlir import ir
 
 from jaxcb._lowering import via_host
 
 import no_gpu
+import selection
 
 # Most of the suite's time would go into optimising the machine code of tiny programs.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
@@ -19,7 +27,23 @@ if jax.__version_info__ < (0, 11):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_num_cpu_devices", 4)
 
-_SCRIPTS = {"run_script", "start_script"}
+
+class _Lowering(threading.local):
+    """JAX makes a new MLIR context for each program, which is a third of a tiny one's cost."""
+
+    make_context = staticmethod(mlir.make_ir_context)
+
+    @functools.cached_property
+    def shared(self):
+        return self.make_context()
+
+    def context(self):
+        """A lowering within another must not inherit its place in the outer module."""
+        return self.shared if ir.Context.current is None else self.make_context()
+
+
+_lowering = _Lowering()
+mlir.make_ir_context = _lowering.context
 
 
 def pytest_addoption(parser):
@@ -28,6 +52,13 @@ def pytest_addoption(parser):
         choices=["cpu", "cuda", "via-host", "no-gpu"],
         help="by default JAX's own; on the CPU, via-host forces the accelerators' host route, and "
         "no-gpu runs the CUDA entry point and CuPy on a stand-in for a GPU",
+    )
+    parser.addoption(
+        "--cases",
+        choices=["one", "usual", "all"],
+        default="usual",
+        help="usual leaves out what is marked exhaustive, and most combinations of a test that is "
+        "marked sampled; one runs a single case of each test",
     )
     parser.addoption("--no-skips", action="store_true", help="count a skip as a failure")
 
@@ -54,14 +85,19 @@ def pytest_collection_modifyitems(config, items):
     unfit = {item for item in items if any(lacking.get(m.name) for m in item.iter_markers())}
     if platform in ("via-host", "no-gpu"):
         # A new process would not be on this platform, and would only repeat the CPU's test.
-        unfit |= {item for item in items if _SCRIPTS & {*item.function.__code__.co_names}}
+        unfit |= {item for item in items if selection.calls(item, "run_script", "start_script")}
+    unfit |= selection.repeats([item for item in items if item not in unfit], config.option.cases)
     config.hook.pytest_deselected(items=list(unfit))
     items[:] = [item for item in items if item not in unfit]
+    # Later, these would throw away the many small programs that the tests share.
+    items.sort(key=lambda item: not selection.calls(item, "clear_caches"))
 
 
-def pytest_collection_finish():
-    """Many tests collect garbage or search the heap, which need not cover the imported modules."""
-    gc.freeze()
+def pytest_runtest_logstart(started=itertools.count()):  # noqa: B008
+    """Many tests collect garbage or search the heap, which need not cover what others have left."""
+    if next(started) % 20 == 0:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,6 +1,7 @@
 """Helpers that the tests share."""
 
 import contextlib
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -47,14 +48,19 @@ def random(shape=(), dtype=np.float32, seed=0):
     return jnp.asarray(real + 1j * imaginary if np.dtype(dtype).kind == "c" else real, dtype)
 
 
-def assert_close(found, expected, rtol=2e-5):
-    """Compares structure, shapes, dtypes and values."""
+def assert_close(found, expected, rtol=2e-5, atol=0):
+    """Compares structure, shapes, dtypes and values.
+
+    Each entry has to be right in itself, up to the rounding of the largest, which can cancel in it.
+    """
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         a, b = np.asarray(a), np.asarray(b)
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         if b.dtype != jax.dtypes.float0:
-            np.testing.assert_allclose(a, b, rtol, atol=rtol * np.abs(b).max(initial=0))
+            epsilon = float(jnp.finfo(b.dtype).eps) if jnp.issubdtype(b.dtype, jnp.inexact) else 0
+            largest = np.abs(b).max(initial=0, where=np.isfinite(b))
+            np.testing.assert_allclose(a, b, rtol, atol + min(rtol, 8 * epsilon) * float(largest))
 
 
 @contextlib.contextmanager
@@ -94,6 +100,29 @@ def finish(process, timeout=120):
 
 def run_script(code, **options):
     return finish(start_script(code, **options))
+
+
+def quick_processes():
+    """A `multiprocessing` context whose workers need not import JAX, which takes a second."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["jax", "jaxcb", "distributed", "pebble"])
+    return context
+
+
+@contextlib.contextmanager
+def dask_executor(workers):
+    dask, distributed = map(pytest.importorskip, ("dask", "distributed"))
+    settings = {
+        "distributed.scheduler.allowed-failures": 0,
+        "distributed.worker.multiprocessing-method": quick_processes().get_start_method(),
+    }
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
+    with (
+        dask.config.set(settings),
+        distributed.LocalCluster(n_workers=workers, threads_per_worker=1, **options) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        yield client.get_executor()
 
 
 def hlo(function, *args):

@@ -76,7 +76,7 @@ class Run(Unchanging):
             self.tensors[index] = tensor.clone() if self.batch else _alias(tensor)
 
     def at(self, primals: Sequence[Any]) -> Run:
-        """This run, or a new one if the rule has its `params` at other addresses than the aliases."""
+        """This run, or a new one if the rule finds `params` at other addresses."""
         if not self.arguments.are_params_borrowed:
             return self
         params = jax.tree.leaves(primals[0])

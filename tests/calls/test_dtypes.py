@@ -1,3 +1,5 @@
+import mmap
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -59,6 +61,7 @@ def test_0d_and_empty(mode, shape):
         assert_close(mode(jax.vmap(negate))(x), -x)
 
 
+@pytest.mark.unsanitized
 @pytest.mark.cpu_only
 def test_more_than_2_to_the_31_elements():
     size = 2**31 + 5
@@ -73,13 +76,13 @@ def test_more_than_2_to_the_31_elements():
 
 @pytest.mark.cpu_only
 def test_elements_beyond_4_gib_of_a_batch():
-    @buffer_callback(result_shape_dtypes=Type((2**31,), "u1"), zero_out=True)
-    def first(x, out):
-        out[0] = x
-
-    read = buffer_callback(lambda x: x[:, 0], Type((3,), "u1"))
-    values = jnp.array([4, 5, 6], "u1")
-    assert_close(jax.jit(lambda x: read(jax.vmap(first)(x)))(values), values)
+    memory = mmap.mmap(-1, 3 * 2**31, mmap.MAP_PRIVATE)  # Pages that are only read take no room.
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    x = np.frombuffer(memory, "u1").reshape(3, -1)
+    x[:, -1] = 4, 5, 6
+    last = buffer_callback(lambda x: x[-1], Type((), "u1"))
+    assert jax.jit(jax.vmap(last))(jnp.from_dlpack(x)).tolist() == [4, 5, 6]
 
 
 @pytest.mark.usefixtures("x64")

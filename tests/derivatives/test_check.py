@@ -18,6 +18,7 @@ def elementwise(function, forward, reverse=None, **options):
     return f
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("dtype", ["f4", "c8"])
 def test_correct_rules_pass(name, dtype):

@@ -207,6 +207,7 @@ def test_too_many_columns_are_refused_before_any_call(late):
     assert_close(gradient(f)(jnp.zeros(100_001)), jnp.ones(100_001), 1e-8)
 
 
+@pytest.mark.sampled
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("how", ["sequential", "parallel", "executor"])
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd, jax.hessian])
@@ -266,6 +267,7 @@ def test_check_takes_few_calls(arguments):
     assert len(calls) <= 60
 
 
+@pytest.mark.sampled
 @ON_STAIRS
 @pytest.mark.parametrize("method", ["central", "forward"])
 @pytest.mark.parametrize("size", [1, 3, 20])

@@ -41,6 +41,7 @@ def test_first_derivatives_inside_and_outside_each_structure(derivative, structu
     compare(CASES["rules"], [structure, derivative, structure])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("method", VMAP_METHODS)
 @pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
@@ -57,6 +58,7 @@ def test_third_derivatives_with_complex_adjoints(name, stack):
     compare(CASES[name], [*stack, jax.jit], dtype="c8", adjoint=True)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("derivative", [jax.jacfwd, jax.jacrev])
 def test_derivatives_of_a_vjp_function(name, derivative):
@@ -66,9 +68,13 @@ def test_derivatives_of_a_vjp_function(name, derivative):
     assert_close(of(CASES[name].make()), of(CASES[name].reference))
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
-@given(st.data())
-def test_random_stacks(data):
+@pytest.mark.parametrize("count", [30, pytest.param(300, marks=pytest.mark.exhaustive)])
+def test_random_stacks(count):
+    search = settings(max_examples=count, derandomize=True, deadline=None, database=None)
+    search(given(st.data())(compare_a_random_stack))()
+
+
+def compare_a_random_stack(data):
     case = CASES[data.draw(st.sampled_from(list(CASES)))]
     most = 2 if case.is_smooth else 1
     derivatives = data.draw(st.lists(st.sampled_from(DERIVATIVES), min_size=1, max_size=most))

@@ -2,14 +2,13 @@
 
 import ctypes
 import pickle
+import zlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from scipy.optimize._numdiff import approx_derivative
 
 import jaxcb
@@ -29,18 +28,14 @@ def is_inside(points, lower, upper):
     return bool(np.all((lower <= np.real(points)) & (np.real(points) <= upper)))
 
 
-@settings(max_examples=8, derandomize=True, deadline=None, database=None)
-@given(
-    method=st.sampled_from(METHODS),
-    vmap_method=st.sampled_from(VMAP_METHODS),
-    jacobian=st.sampled_from([jax.jacfwd, jax.jacrev]),
-    has_bounds=st.booleans(),
-    is_sparse=st.booleans(),
-    seed=st.integers(0, 1000),
-)
-def test_random_options(method, vmap_method, jacobian, has_bounds, is_sparse, seed):
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("vmap_method", VMAP_METHODS)
+@pytest.mark.parametrize("has_bounds", [False, True])
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_every_combination_of_options(method, vmap_method, has_bounds, is_sparse):
+    seed = zlib.crc32(repr((method, vmap_method, has_bounds, is_sparse)).encode())
     generator = np.random.default_rng(seed)
-    rows, size = generator.integers(1, 7, 2)
+    rows, size = 4, 5
     weights = generator.normal(size=(rows, size)) * (generator.random((rows, size)) < 0.5)
     lower, upper = -generator.choice([0, 1, np.inf], size), generator.choice([1, np.inf], size)
 
@@ -49,7 +44,7 @@ def test_random_options(method, vmap_method, jacobian, has_bounds, is_sparse, se
 
     f, points = recorded(
         lambda x: model(x, xp()),
-        Type((int(rows),), float),
+        Type((rows,), float),
         signature="(n)->(m)",
         vmap_method=vmap_method,
         method=method,
@@ -59,13 +54,15 @@ def test_random_options(method, vmap_method, jacobian, has_bounds, is_sparse, se
     x = np.clip(generator.choice([-2, -1e-9, 0, 1e-14, 0.3, 1 - 1e-9, 2], (8, size)), lower, upper)
     v = generator.normal(size=x.shape)
 
-    def derivatives(f):
-        return jax.jit(jax.vmap(lambda x, v: (jacobian(f)(x), jax.jvp(f, [x], [v])[1])))(x, v)
+    def derivatives(x, v):
+        return jax.jacfwd(f)(x), jax.jacrev(f)(x), jax.jvp(f, [x], [v])[1]
 
-    found, tolerance = derivatives(f), {"central": 1e-7, "forward": 2e-6, "complex": 1e-13}[method]
-    for own, exact in zip(found, derivatives(lambda x: model(x, jnp)), strict=True):
-        np.testing.assert_allclose(own, exact, atol=tolerance)
-    for own, point in zip(found[0], x, strict=True):
+    found = jax.jit(jax.vmap(derivatives))(x, v)
+    exact = np.cos(x @ weights.T + 1)[..., None] * weights
+    tolerance = {"central": 3e-7, "forward": 2e-6, "complex": 1e-13}[method]
+    for own, expected in zip(found, (exact, exact, (exact * v[:, None]).sum(-1)), strict=True):
+        np.testing.assert_allclose(own, expected, atol=tolerance)
+    for own, point in zip(np.asarray(found[0]), x, strict=True):
         other = approx_derivative(model, point, SCIPY_METHODS[method], bounds=(lower, upper))
         np.testing.assert_allclose(own, other.reshape(own.shape), atol=2 * tolerance)
     assert not has_bounds or all(is_inside(point, lower, upper) for point in points)

@@ -14,6 +14,7 @@ from support import assert_close, random
 pytestmark = pytest.mark.cpu_only
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("nan_on", [None, ValueError])
 @pytest.mark.parametrize("rule", ["residual", "result", "jacobian", "operator"])
 @pytest.mark.parametrize("is_kept", [True, False])

@@ -14,6 +14,7 @@ def black_box(function, result=None, **options):
     return f
 
 
+@pytest.mark.sampled
 @eager_and_jit
 @pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize(

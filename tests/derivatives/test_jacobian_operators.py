@@ -70,6 +70,7 @@ def test_one_factorisation_and_one_product(jacobian, mode):
     assert events == ["factorise", (4, 4)]
 
 
+@pytest.mark.sampled
 @both_modes
 @pytest.mark.parametrize("method", [*VMAP_METHODS, "executor"])
 def test_each_batch_element_has_its_own(jacobian, method):
@@ -106,7 +107,7 @@ def test_pytrees_several_arguments_and_an_update_in_place(jacobian):
     )
     p, u = {"a": random(2, float), "b": random((), float, 1)}, random(3, float)
     flat_p, unravel = ravel_pytree(p)
-    by_u, by_p = jax.jacfwd(lambda u, p: ravel_pytree(model(unravel(p), 2, u))[0], (0, 1))(
+    by_u, by_p = jax.jit(jax.jacfwd(lambda u, p: ravel_pytree(model(unravel(p), 2, u))[0], (0, 1)))(
         u, flat_p
     )
     matrices = np.asarray(by_u), scipy.sparse.csr_matrix(by_p)
@@ -114,7 +115,7 @@ def test_pytrees_several_arguments_and_an_update_in_place(jacobian):
         lambda p, n, u: (model(p, n, u), matrices), wrt=("u", "p"), operator=True
     )
     for chosen in [(0, 2), 0]:
-        assert_close(jacobian(f, chosen)(p, 2, u), jacobian(model, chosen)(p, 2, u), 1e-12)
+        assert_close(*(jax.jit(jacobian(g, chosen))(p, 2, u) for g in (f, model)), 1e-12)
 
 
 @pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_array, aslinearoperator])

@@ -157,7 +157,7 @@ def test_a_constant_in_a_function_that_is_linear_in_two_ways():
     f.def_transpose(lambda a, ct: (a * ct, a * ct), wrt=("x", "b"))
     for outer, inner in itertools.product([jax.jacfwd, jax.jacrev], repeat=2):
         found, expected = (
-            outer(inner(lambda v, g=g: g(v[0], v[1], 5) ** 2))(random(2))
+            jax.jit(outer(inner(lambda v, g=g: g(v[0], v[1], 5) ** 2)))(random(2))
             for g in (f, lambda a, x, b: a * (x + b))
         )
         assert_close(found, expected)

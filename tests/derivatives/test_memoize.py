@@ -46,7 +46,7 @@ def test_a_hessian_factorises_once(solver, mode):
     expected = jax.hessian(
         lambda d: (jnp.linalg.solve(COUPLING + jnp.diag(d), random(SIZE)) ** 3).sum()
     )
-    assert_close(mode(jax.hessian(loss))(random(SIZE)), expected(random(SIZE)), rtol=1e-3)
+    assert_close(mode(jax.hessian(loss))(random(SIZE)), jax.jit(expected)(random(SIZE)), rtol=1e-3)
     assert factorize.cache_info().misses == 1
 
 

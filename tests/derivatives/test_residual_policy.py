@@ -66,6 +66,7 @@ def test_a_rule_gets_the_residual_that_it_was_declared_beside(first, later, mode
     assert_close(mode(every_route)(x, 2 * x), [jnp.cos(x) * 2 * x] * 6)
 
 
+@pytest.mark.sampled
 @pytest.mark.usefixtures("kept_or_lost")
 @pytest.mark.parametrize("method", VMAP_METHODS)
 @pytest.mark.parametrize("shape", [(1, 1), (1, 3), (2, 3)])
@@ -83,7 +84,7 @@ def test_a_residual_has_the_batch_axes_of_the_primals(method, shape):
         jacobians = (jax.jacfwd, jax.jacrev)
         return [(jax.vmap(j(f))(x), j(jax.vmap(f))(x)) for j in jacobians]
 
-    assert_close(jax.jit(lambda x: program(f, x))(x), program(jnp.sin, x))
+    assert_close(jax.jit(lambda x: program(f, x))(x), jax.jit(lambda x: program(jnp.sin, x))(x))
 
 
 def logarithm(points, **options):

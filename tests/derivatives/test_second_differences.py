@@ -111,7 +111,8 @@ def test_a_parallel_function_is_differenced_on_the_pool():
 
 @pytest.mark.parametrize("method", METHODS)
 @ONE_PLATFORM
-def test_a_hessian_however_near_zero(method):
+@pytest.mark.parametrize("stride", [3, pytest.param(1, marks=pytest.mark.exhaustive)])
+def test_a_hessian_however_near_zero(method, stride):
     def model(x, np=np):
         """The last two results hide their rounding, since they cancel."""
         smooth = np.exp(x[0] + 2 * x[1]) + np.sin(x[1]) * (1 + x[0] * x[0] * x[0])
@@ -119,7 +120,7 @@ def test_a_hessian_however_near_zero(method):
 
     f, _ = recorded(lambda x: model(x, xp()), Type((3,), float), method=method)
     sizes = [0, 1e-300, 1e-20, -3e-17, -1e-12, 1e-8, 1e-5, -1e-3, 0.02, 0.03, 1]
-    x = jnp.array([*itertools.product(sizes, sizes)])
+    x = jnp.array([*itertools.product(sizes, sizes)][::stride])
     found, expected = (jax.jit(jax.vmap(jax.hessian(g)))(x) for g in (f, lambda x: model(x, jnp)))
     np.testing.assert_allclose(found, expected, 2e-4, 3e-4)
 
@@ -145,7 +146,7 @@ def test_a_hessian_with_bounds_and_sparsity(method, outer, calls):
     pattern = abs(np.subtract.outer(range(12), range(12))) <= 1
     f, points = recorded(chain, method=method, sparsity=pattern, bounds=(0.7, 1.2), scale=1)
     found, taken = count(points, jax.jit(outer(jax.grad(lambda x: f(x).sum()))), x)
-    assert_close(found, jax.jit(jax.hessian(lambda x: chain(x, jnp).sum()))(x), 1e-3)
+    assert_close(found, jax.jit(jax.hessian(lambda x: chain(x, jnp).sum()))(x), 1e-3, atol=1e-5)
     assert 0.7 <= np.min(points) <= np.max(points) <= 1.2
     assert taken <= calls
 

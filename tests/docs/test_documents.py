@@ -24,6 +24,11 @@ def code_of(page):
 
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if code_of(page)]
+# Each of these two takes over a minute.
+NOTEBOOKS = [
+    pytest.param(path, marks=[pytest.mark.exhaustive] * (path.stem[0] in "24"))
+    for path in sorted(ROOT.glob("notebooks/*.ipynb"))
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -41,7 +46,7 @@ def test_each_public_docstring_has_an_example_that_runs():
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook(path):
     nbformat = pytest.importorskip("nbformat")
     client = pytest.importorskip("nbclient").NotebookClient

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import signal
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +17,10 @@ from support import (
     VMAP_METHODS,
     Type,
     assert_close,
-    finish,
     raises_in_call,
     random,
     run,
-    start_script,
+    run_script,
 )
 
 numba = pytest.importorskip("numba")
@@ -49,6 +47,7 @@ def blend(x, y, out):
         out[index] = np.sin(x[index]) * y[index]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("method", VMAP_METHODS)
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_the_same_bits_as_through_python(method, order, request):
@@ -79,7 +78,7 @@ def test_static_numbers_defaults_and_nested_tuples(direct):
 
 def test_explicit_signatures(direct):
     def scale(x, k, out):
-        out[:] = x * k
+        np.multiply(x, k, out)
 
     read_only = numba.types.Array(numba.float32, 1, "A", readonly=True)
     typed = numba.njit(numba.void(read_only, numba.float32, numba.float32[:]))(scale)
@@ -87,12 +86,13 @@ def test_explicit_signatures(direct):
     assert_close(buffer_callback(typed, static_argnames="k")(x, 2), 2 * x)
 
     @numba.njit("f4(f4[::1])")
-    def median(x):
-        x.sort()
-        return x[1]
+    def last_total(x):
+        for i in range(1, x.size):
+            x[i] += x[i - 1]
+        return x[-1]
 
-    xs, f = random((4, 3)), buffer_callback(median, signature="(n)->()", copy_inputs=True)
-    assert_close(f(xs), jnp.median(random((4, 3)), 1))
+    xs, f = random((4, 3)), buffer_callback(last_total, signature="(n)->()", copy_inputs=True)
+    assert_close(f(xs), random((4, 3)).sum(1))
     assert_close(xs, random((4, 3)))
 
 
@@ -106,12 +106,12 @@ def test_inplace_and_rules(direct):
     @f.def_jvp
     @numba.njit
     def _(primals, tangents, out):
-        out[:] = 2 * primals.u * tangents.u
+        np.multiply(2 * primals.u, tangents.u, out)
 
     @f.def_vjp
     @numba.njit
     def _(primals, cotangent, out):
-        out.u[:] = 2 * primals.u * cotangent
+        np.multiply(2 * primals.u, cotangent, out.u)
 
     u = random((3,))
     for jacobian in (jax.jacfwd, jax.jacrev):
@@ -179,25 +179,22 @@ def test_what_goes_through_python():
         run(buffer_callback(numba.njit(lambda x, out: out[:1].fill(0))), x)
 
 
-@pytest.mark.parametrize("function", ["numba.njit(lambda x, out: out.fill(1))", "np.negative"])
-def test_ctrl_c_stops_a_loop(function):
-    code = f"""
+def test_ctrl_c_stops_a_loop():
+    code = """
         import numba, signal
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
-        f = jaxcb.buffer_callback({function})
-        loop = jax.jit(lambda x: jax.lax.while_loop(lambda x: x[0] < 2, f, x))
-        loop(jnp.full(4, 3.0))
-        threading.Timer(0.3, print, ["started"], dict(flush=True)).start()
-        try:
-            loop(jnp.ones(4)).block_until_ready()
-        except KeyboardInterrupt:
-            print("stopped")
+        for function in (numba.njit(lambda x, out: out.fill(1)), np.negative):
+            f = jaxcb.buffer_callback(function)
+            loop = jax.jit(lambda x: jax.lax.while_loop(lambda x: x[0] < 2, f, x))
+            loop(jnp.full(4, 3.0))
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            try:
+                loop(jnp.ones(4)).block_until_ready()
+            except KeyboardInterrupt:
+                print("stopped")
     """
-    process = start_script(code)
-    assert process.stdout.readline() == "started\n"
-    process.send_signal(signal.SIGINT)
-    assert finish(process, 30) == "stopped\n"
+    assert run_script(code) == "stopped\n" * 2
 
 
 @numba.njit

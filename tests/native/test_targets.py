@@ -13,7 +13,8 @@ from jaxcb import CallbackError, buffer_callback, check, native_callback
 
 from support import JAX_ERRORS, Type, assert_close, eager_and_jit, raises_in_call, random, run
 
-pytestmark = pytest.mark.cpu_only
+# One process compiles the targets.
+pytestmark = [pytest.mark.cpu_only, pytest.mark.xdist_group("targets")]
 
 
 def numba_multiply_add():
@@ -27,7 +28,15 @@ def numba_multiply_add():
     return multiply_add
 
 
-@pytest.mark.parametrize("source", ["library", "cython_module", "pybind11_module", "numba"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "library",
+        "cython_module",
+        pytest.param("pybind11_module", marks=pytest.mark.exhaustive),
+        "numba",
+    ],
+)
 def test_multiply_add(source, request):
     def target():
         return (

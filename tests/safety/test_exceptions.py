@@ -174,26 +174,23 @@ def test_debug_reports_a_jax_call_and_does_not_hang():
     assert run_script(code, JAX_PLATFORMS="cpu").count("called JAX, which can hang") == 4
 
 
-@pytest.mark.parametrize(
-    "function", ["np.negative", "lambda x, out: (np.negative(x, out=out), None)[1]"]
-)
-@pytest.mark.parametrize("size", [4, 100_000])
-def test_ctrl_c_reaches_the_program(function, size):
-    code = f"""
-        import signal
+def test_ctrl_c_reaches_the_program():
+    code = """
+        import itertools, signal
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        f = jaxcb.buffer_callback({function})
-        loop = jax.jit(lambda x, n: jax.lax.fori_loop(0, n, lambda i, x: f(x), x))
-        x = jnp.ones({size})
-        loop(x, 1).block_until_ready()
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-        try:
-            for _ in range(3):
-                try:
-                    loop(x, 2**31 - 1).block_until_ready()
-                except Exception:
-                    pass
-        except KeyboardInterrupt:
-            print("interrupted")
+        functions = np.negative, lambda x, out: (np.negative(x, out=out), None)[1]
+        for function, size in itertools.product(functions, [4, 100_000]):
+            f, x = jaxcb.buffer_callback(function), jnp.ones(size)
+            loop = jax.jit(lambda x, n: jax.lax.fori_loop(0, n, lambda i, x: f(x), x))
+            loop(x, 1).block_until_ready()
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            try:
+                for _ in range(3):
+                    try:
+                        loop(x, 2**31 - 1).block_until_ready()
+                    except Exception:
+                        pass
+            except KeyboardInterrupt:
+                print("interrupted")
     """
-    assert run_script(code, JAX_PLATFORMS="cpu") == "interrupted\n"
+    assert run_script(code, JAX_PLATFORMS="cpu") == "interrupted\n" * 4

@@ -53,17 +53,17 @@ def test_the_inner_code_may_have_callbacks_and_the_rules_may_use_jax():
     """)
 
 
-@pytest.mark.parametrize("call", ["f(x - 1)", "compiled(x - 1)"])
-def test_calling_itself_is_an_error_and_no_hang(call):
-    output = run_script(f"""
-        f = jaxcb.buffer_callback(lambda x: {call} if x > 0 else x, calls_jax=True)
-        compiled = jax.jit(f)
-        try:
-            compiled(np.float32(2)).block_until_ready()
-        except jax.errors.JaxRuntimeError as error:
-            print(error)
+def test_calling_itself_is_an_error_and_no_hang():
+    output = run_script("""
+        for call in (lambda x: f(x - 1), lambda x: compiled(x - 1)):
+            f = jaxcb.buffer_callback(lambda x: call(x) if x > 0 else x, calls_jax=True)
+            compiled = jax.jit(f)
+            try:
+                compiled(np.float32(2)).block_until_ready()
+            except jax.errors.JaxRuntimeError as error:
+                print("thread_safe=True" in str(error))
     """)
-    assert "thread_safe=True" in output
+    assert output == "True\n" * 2
 
 
 def test_without_the_option_on_every_device():

@@ -164,18 +164,19 @@ def test_the_search_covers_every_module_that_the_suite_imports(request, monkeypa
     assert not np.shares_memory(scipy.integrate.kept, np.asarray(x))
 
 
-@pytest.mark.parametrize("commands", ["c", "n\np x\nn\nc", "r\nc", "up\ndown\nc"])
-def test_a_frame_that_only_a_debugger_holds(commands):
+def test_a_frame_that_only_a_debugger_holds():
+    sessions = ["c", "n\np x\nn\nc", "r\nc", "up\ndown\nc"]
     code = """
         def helper(x):
             breakpoint()
             return 2 * x
         def f(x, out):
             out[...] = helper(x)
-        assert jaxcb.buffer_callback(f)(1.0) == 2
+        for _ in range(4):
+            assert jaxcb.buffer_callback(lambda x, out: f(x, out))(1.0) == 2
     """
     process = start_script(code, stdin=True, JAX_PLATFORMS="cpu")
-    output, errors = process.communicate(commands + "\n", timeout=100)
+    output, errors = process.communicate("\n".join(sessions) + "\n", timeout=100)
     assert process.returncode == 0, output + errors
 
 

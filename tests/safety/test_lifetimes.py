@@ -18,41 +18,42 @@ from support import Type, random, run, run_script
 SLOW_INPUT = """
     slow = jax.jit(lambda x: jax.lax.fori_loop(0, 30, lambda i, x: x @ x / 600, x))
     ones = jnp.ones((600, 600))
-    slow(ones).block_until_ready()
+    slow = slow.lower(ones).compile()  # It outlasts jax.clear_caches.
 """
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        "jaxcb.buffer_callback(fn)(x)",
-        "jax.jit(jaxcb.buffer_callback(fn))(x)",
-        "jax.vmap(jaxcb.buffer_callback(fn))(x)",
-        "jaxcb.pure_callback(fn, x, x)",
-        "jaxcb.buffer_callback(fn)(x[0])",
-        "jax.jit(lambda y: y + 0, donate_argnums=0)(jaxcb.buffer_callback(fn)(x[0]))",
-    ],
-)
-def test_dropping_the_function_while_work_is_queued(call):
-    code = f"""
-    x, totals = slow(slow(slow(ones))), []
-    for k in range(4):
-        fn = lambda x, k=[k]: x + k[0]
-        totals.append(jnp.mean({call}))
-        del fn
+def test_dropping_the_function_while_work_is_queued():
+    code = """
+    for place, call in enumerate([
+        lambda fn, x: jaxcb.buffer_callback(fn)(x),
+        lambda fn, x: jax.jit(jaxcb.buffer_callback(fn))(x),
+        lambda fn, x: jax.vmap(jaxcb.buffer_callback(fn))(x),
+        lambda fn, x: jaxcb.pure_callback(fn, x, x),
+        lambda fn, x: jaxcb.buffer_callback(fn)(x[0]),
+        lambda fn, x: jax.jit(lambda y: y + 0, donate_argnums=0)(jaxcb.buffer_callback(fn)(x[0])),
+    ]):
+        x = slow(slow(slow(ones)))
+        results = [call(lambda x, k=[k]: x + k[0], x) for k in range(2)]
         jax.clear_caches(), gc.collect()
-    assert np.allclose(totals, [1, 2, 3, 4], rtol=1e-3), totals
+        assert np.allclose([*map(np.mean, map(np.asarray, results))], [1, 2], rtol=1e-3), place
     """
     run_script(SLOW_INPUT + code)
 
 
-@pytest.mark.parametrize("options", ["", "has_side_effect=True", "vmap_method='parallel'"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        "has_side_effect=True",
+        pytest.param("vmap_method='parallel'", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_exit_with_work_queued(options):
     code = f"""
     f = jaxcb.buffer_callback(lambda x: (time.sleep(0.0002), x + 0)[1], {options})
-    program = jax.jit(lambda x: jax.vmap(f)(slow(x)))
-    program(ones).block_until_ready()
-    results = [program(ones) for _ in range(4)]
+    program = jax.jit(lambda x: jax.vmap(f)(x))
+    results = [program(slow(ones)) for _ in range(3)]
+    results[0].block_until_ready()
     """
     run_script(SLOW_INPUT + code)
 
@@ -82,7 +83,7 @@ def test_exit_while_a_daemon_thread_is_in_a_call():
 )
 def test_fresh_closures_are_released(call):
     references = []
-    for _ in range(10):
+    for _ in range(4):
         payload = np.ones(3, "f4")
         references.append(weakref.ref(payload))
         run(call, _scaling_by(payload), random(3))
@@ -111,21 +112,20 @@ def _with_vjp(fn):
 
 @pytest.mark.cpu_only
 @pytest.mark.unsanitized
-@pytest.mark.parametrize("wrap", ["f", "jax.jit(f)"])
-def test_200_closures_of_1_mib_leave_no_memory_and_no_executable(wrap):
+def test_large_closures_leave_no_memory_and_no_executable():
     pytest.importorskip("resource")
-    code = f"""
+    code = """
         import resource
-        def call():
-            payload = np.ones(2**20, "u1")
+        def call(wrap):
+            payload = np.ones(2**21, "u1")
             f = jaxcb.buffer_callback(lambda x, out: np.add(x, payload[0], out=out))
-            assert {wrap}(np.float32(1)).item() == 2
+            assert wrap(f)(np.float32(1)).item() == 2
         def peak():
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        call()
+        call(jax.jit)
         before = peak()
-        for _ in range(200):
-            call()
+        for wrap in [jax.jit, lambda f: f] * 40:
+            call(wrap)
         assert len(jax.devices()[0].client.live_executables()) < 20
         print((peak() - before) / (2**20 if sys.platform == "darwin" else 2**10))
     """

@@ -81,14 +81,13 @@ def test_arrays_that_pass_through_the_functions_own_threads_are_not_kept():
 
 def test_the_search_for_one_calls_kept_array_does_not_accuse_another_call(monkeypatch):
     kept, is_inside, is_searching, has_ended = [], *(threading.Event() for _ in range(3))
-    heap_levels = lifetime._heap_levels
+    is_borrowed = lifetime.BorrowedMemory._is_borrowed
 
-    def slow_heap_levels():
-        for level in heap_levels():
-            if not is_searching.is_set():
-                is_searching.set()
-                has_ended.wait(1)
-            yield level
+    def slow_is_borrowed(memory, item):
+        if not is_searching.is_set():
+            is_searching.set()
+            has_ended.wait(0.5)
+        return is_borrowed(memory, item)
 
     def innocent(x):
         arrays = [x]
@@ -103,7 +102,7 @@ def test_the_search_for_one_calls_kept_array_does_not_accuse_another_call(monkey
         finally:
             has_ended.set()
 
-    monkeypatch.setattr(lifetime, "_heap_levels", slow_heap_levels)
+    monkeypatch.setattr(lifetime.BorrowedMemory, "_is_borrowed", slow_is_borrowed)
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(call_innocent)
         assert is_inside.wait(60)

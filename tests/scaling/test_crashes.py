@@ -1,8 +1,7 @@
-"""Members that take their worker with them. Starting a worker takes a second, so few tests do."""
+"""Members that take their worker with them. Most tests have a pool of threads that pretends."""
 
 import concurrent.futures
 import contextlib
-import multiprocessing
 import signal
 import sys
 import threading
@@ -18,7 +17,7 @@ import pytest
 from jaxcb import CallbackError, buffer_callback
 
 import simulators
-from support import finish, raises_in_call, run, start_script
+from support import dask_executor, finish, quick_processes, raises_in_call, run, start_script
 
 pytestmark = [
     pytest.mark.cpu_only,
@@ -53,25 +52,17 @@ class Factory:
 @contextlib.contextmanager
 def breakable(kind):
     """Gives `executor` and `nan_on`."""
-    spawn = multiprocessing.get_context("spawn")
     if kind == "pebble":
         pebble = pytest.importorskip("pebble")
-        with pebble.ProcessPool(1, context=spawn) as pool:
+        with pebble.ProcessPool(1, context=quick_processes()) as pool:
             yield pool, pebble.ProcessExpired
     elif kind == "dask":
-        dask = pytest.importorskip("distributed")
-        settings = {"distributed.scheduler.allowed-failures": 0}
-        options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
-        with (
-            pytest.importorskip("dask").config.set(settings),
-            dask.LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster,
-            dask.Client(cluster) as client,
-        ):
-            yield client.get_executor(), dask.KilledWorker
+        with dask_executor(1) as executor:
+            yield executor, sys.modules["distributed"].KilledWorker
     else:
         makers = {
-            "spawn": lambda: concurrent.futures.ProcessPoolExecutor(1, spawn),
-            "loky": lambda: pytest.importorskip("loky").get_reusable_executor(2),
+            "standard": lambda: concurrent.futures.ProcessPoolExecutor(1, quick_processes()),
+            "loky": lambda: pytest.importorskip("loky").get_reusable_executor(2, quick_processes()),
         }
         with contextlib.closing(Factory(makers[kind])) as factory:
             yield factory, BrokenExecutor
@@ -81,7 +72,7 @@ def breakable(kind):
     ("kind", "guilty"),
     [
         ("loky", {"exit": 57}),
-        ("spawn", {"exit": 57}),
+        ("standard", {"exit": 57}),
         ("pebble", {"hang": 57}),
         ("dask", {"segfault": 57}),
     ],
@@ -102,7 +93,7 @@ def test_a_worker_that_cannot_import_the_function_is_an_error(monkeypatch):
     module = types.ModuleType("only_here")
     exec("def double(x): return 2 * x", vars(module))
     monkeypatch.setitem(sys.modules, "only_here", module)
-    with breakable("spawn") as (executor, _):
+    with breakable("standard") as (executor, _):
         f = buffer_callback(module.double, executor=executor, nan_on=Exception)
         with raises_in_call(CallbackError, "fails before any element has run"):
             run(jax.vmap(f), jnp.ones(3))
@@ -221,7 +212,7 @@ def test_a_factory_of_pebbles_pools():
     pebble, made = pytest.importorskip("pebble"), []
 
     def make():
-        made.append(pebble.ProcessPool(1, context=multiprocessing.get_context("spawn")))
+        made.append(pebble.ProcessPool(1, context=quick_processes()))
         if len(made) == 1:
             made[0].schedule = broken
         return made[-1]

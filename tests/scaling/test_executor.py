@@ -4,7 +4,6 @@ import concurrent.futures
 import contextlib
 import copy
 import gc
-import multiprocessing
 import os
 import pickle
 import signal
@@ -28,7 +27,9 @@ from support import (
     VMAP_METHODS,
     Type,
     assert_close,
+    dask_executor,
     finish,
+    quick_processes,
     raises_in_call,
     random,
     run,
@@ -44,22 +45,17 @@ shares_workers = pytest.mark.xdist_group("workers")
 def started(kind):
     if kind == "threads":
         pool = concurrent.futures.ThreadPoolExecutor(2)
-    elif kind == "spawn":
-        pool = concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn"))
+    elif kind == "standard":
+        pool = concurrent.futures.ProcessPoolExecutor(2, quick_processes())
     elif kind == "loky":
-        pool = pytest.importorskip("loky").ProcessPoolExecutor(2)
+        pool = pytest.importorskip("loky").ProcessPoolExecutor(2, context=quick_processes())
     else:
-        dask = pytest.importorskip("distributed")
-        options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-        with dask.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:  # noqa: SIM117
-            with dask.Client(cluster) as client:
-                yield client.get_executor()
-        return
-    with pool:
-        yield pool
+        pool = dask_executor(2)
+    with pool as executor:
+        yield executor
 
 
-@pytest.fixture(scope="module", params=["threads", "spawn", "loky", "dask"])
+@pytest.fixture(scope="module", params=["threads", "standard", "loky", "dask"])
 def executor(request):
     with started(request.param) as pool:
         yield pool
@@ -165,6 +161,7 @@ class TestEachExecutor:
         assert_close(jax.vmap(f, (0, None))(jnp.arange(20), table), table[:20])
         assert sum(watched.sizes) < 9 * table.nbytes
 
+    @pytest.mark.sampled
     @pytest.mark.parametrize(
         ("how", "kind", "message"),
         [
@@ -209,7 +206,7 @@ class TestEachExecutor:
 
 
 @pytest.mark.unsanitized
-@pytest.mark.parametrize("kind", ["spawn", "loky"])
+@pytest.mark.parametrize("kind", ["standard", "loky"])
 def test_a_worker_that_segfaults(kind):
     with started(kind) as pool:
         f = buffer_callback(simulators.misbehave, static_argnames="how", executor=pool)
@@ -230,7 +227,7 @@ def test_a_worker_keeps_few_functions_and_needs_no_collector_to_free_the_others(
 
         return count
 
-    with pytest.importorskip("loky").ProcessPoolExecutor(1) as pool:
+    with pytest.importorskip("loky").ProcessPoolExecutor(1, context=quick_processes()) as pool:
         callbacks = [buffer_callback(counting(Table()), executor=pool) for _ in range(6)]
         counts = [jax.vmap(f)(jnp.ones(4)).max() for f in callbacks for _ in range(3)]
     assert max(counts[:3]) == 1
@@ -289,7 +286,9 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("kind", ["spawn", "loky", "dask"])
+@pytest.mark.parametrize(
+    "kind", ["spawn", "loky", pytest.param("dask", marks=pytest.mark.exhaustive)]
+)
 def test_decorated_functions_of_a_script(kind, tmp_path):
     (path := tmp_path / "script.py").write_text(SCRIPT)
     code = f"import os; os.execv({sys.executable!r}, [{sys.executable!r}, {str(path)!r}, {kind!r}])"
@@ -387,7 +386,7 @@ def test_ctrl_c_cancels_the_batch_on_any_thread(wait):
         calls = []
         def simulate(x):
             calls.append(os.write(1, b"started\\n" * (jaxcb.context().index == (0,))))
-            time.sleep(0.1)
+            time.sleep(0.03)
             return x
         f = jaxcb.buffer_callback(simulate, executor=concurrent.futures.ThreadPoolExecutor(2))
         work = lambda: jax.vmap(f)(jnp.ones(100_000)).block_until_ready()
@@ -395,9 +394,9 @@ def test_ctrl_c_cancels_the_batch_on_any_thread(wait):
         try:
             {wait}
         except KeyboardInterrupt:
-            time.sleep(0.5)
+            time.sleep(0.25)
             count = len(calls)
-            time.sleep(0.5)
+            time.sleep(0.25)
             print(len(calls) - count)
     """
     process = start_script(code)
@@ -407,31 +406,30 @@ def test_ctrl_c_cancels_the_batch_on_any_thread(wait):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize(("presses", "submitted"), [(1, 1), (2, 0)])
-def test_only_a_second_ctrl_c_breaks_into_the_executor(presses, submitted):
-    code = f"""
+def test_only_a_second_ctrl_c_breaks_into_the_executor():
+    code = """
         import concurrent.futures, signal
         signal.signal(signal.SIGINT, signal.default_int_handler)
         jax.config.update("jax_cpu_enable_async_dispatch", False)
-        futures = []
         class Interrupted(concurrent.futures.ThreadPoolExecutor):
             def submit(self, task):
                 assert threading.current_thread() is threading.main_thread()
-                for _ in range({presses}):
+                for _ in range(presses):
                     signal.raise_signal(signal.SIGINT)
                 futures.append(super().submit(task))
                 return futures[-1]
-        f = jaxcb.buffer_callback(lambda x: x, executor=Interrupted(2))
-        try:
-            jax.vmap(f)(jnp.ones(100)).block_until_ready()
-        except KeyboardInterrupt:
-            print(len(futures))
-        try:
-            signal.raise_signal(signal.SIGINT)
-        except KeyboardInterrupt:
-            print("no longer held")
+        for presses in (1, 2):
+            f, futures = jaxcb.buffer_callback(lambda x: x, executor=Interrupted(2)), []
+            try:
+                jax.vmap(f)(jnp.ones(100)).block_until_ready()
+            except KeyboardInterrupt:
+                print(len(futures))
+            try:
+                signal.raise_signal(signal.SIGINT)
+            except KeyboardInterrupt:
+                print("no longer held")
     """
-    assert finish(start_script(code)) == f"{submitted}\nno longer held\n"
+    assert finish(start_script(code)) == "1\nno longer held\n0\nno longer held\n"
 
 
 def test_a_copy_keeps_the_executor_and_a_pickle_leaves_it_behind(threads):

@@ -35,7 +35,7 @@ STOP, SEGFAULT, HANG = -1, -2, -3
 
 @pytest.fixture(scope="module")
 def pool():
-    with jaxcb.ProcessPool(2, timeout=1) as pool:
+    with jaxcb.ProcessPool(2, timeout=0.5) as pool:
         yield pool
 
 
@@ -88,7 +88,7 @@ def test_only_the_guilty_members_are_lost_and_none_runs_again(
     [
         (STOP, BrokenExecutor, "EXIT"),
         (SEGFAULT, BrokenExecutor, "SEGV"),
-        (HANG, TimeoutError, "=1 s"),
+        (HANG, TimeoutError, "=0.5 s"),
     ],
 )
 def test_without_nan_on_the_error_names_the_member(how, kind, text, pool):
@@ -103,12 +103,12 @@ def test_without_nan_on_the_error_names_the_member(how, kind, text, pool):
 def test_the_limit_is_for_each_member_and_leaves_out_imports(pool):
     class SlowToLoad:
         def __reduce__(self):
-            return time.sleep, (1.2,)
+            return time.sleep, (0.6,)
 
     slow = SlowToLoad()
 
     def member(x):
-        time.sleep(0.3 * (x > 0))
+        time.sleep(0.15 * (x > 0))
         return x if slow is None else -x
 
     x = np.float32([0] * 100 + [1] * 8 + [0] * 400)

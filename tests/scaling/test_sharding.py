@@ -47,6 +47,7 @@ def counting(function, **options):
     return buffer_callback(counted, **options), sizes
 
 
+@pytest.mark.sampled
 @eager_and_jit
 @pytest.mark.usefixtures("mesh")
 @pytest.mark.parametrize("name", [*CASES, "finite_difference"])
@@ -109,6 +110,7 @@ def test_a_partly_manual_mesh():
     assert_close(sharded(put(x, "i", "j")), -x)
 
 
+@pytest.mark.sampled
 @pytest.mark.usefixtures("mesh")
 @pytest.mark.parametrize("method", VMAP_METHODS)
 @pytest.mark.parametrize("source", ["vmap", "signature"])
@@ -128,7 +130,7 @@ def test_batch_axes_stay_partitioned_in_rules_too(method, source):
 
     args = put(random((8, 3)), "i"), random(3)
     found = jax.jit(program(f))(*args)
-    assert_close(found, program(lambda x, w: jnp.sin(x) * w)(*args))
+    assert_close(found, jax.jit(program(lambda x, w: jnp.sin(x) * w))(*args))
     assert sum(sizes) == 2 * 8 * 3
     assert found[1][0].sharding.is_equivalent_to(args[0].sharding, 2)
     assert "all-gather" not in hlo(program(f), *args)
@@ -146,6 +148,7 @@ def test_a_ufunc_on_two_mesh_axes(mode, spec):
     assert "all-gather" not in hlo(subtract, x, row)
 
 
+@pytest.mark.sampled
 @eager_and_jit
 @pytest.mark.usefixtures("grid")
 def test_a_sharded_core_axis_gives_the_right_answer(mode):

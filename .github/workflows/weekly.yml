@@ -1,4 +1,4 @@
-name: JAX's pre-releases
+name: Weekly
 
 on:
   schedule:
@@ -9,7 +9,21 @@ permissions:
   contents: read
 
 jobs:
-  test:
+  everything:
+    runs-on: ubuntu-latest
+    timeout-minutes: 150
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          # The last one becomes python3.
+          python-version: |
+            3.13
+            3.11
+      - uses: mamba-org/setup-micromamba@v2
+      - run: PATH="$(dirname "$MAMBA_EXE"):$PATH" .ci/run all
+
+  jax-pre-release:
     runs-on: ubuntu-latest
     timeout-minutes: 45
     steps:
