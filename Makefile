@@ -12,7 +12,7 @@ BENCH_FLAGS ?=
 
 SOURCES := pyproject.toml CMakeLists.txt $(shell find jaxcb -type f ! -name '*.pyc' ! -name '*.so' ! -name '*.pyi')
 CXX_SOURCES := $(shell find jaxcb tests -name '*.cc' -o -name '*.h')
-PYTEST_ON_CORES := pytest -q -n auto --maxprocesses 4 --dist loadgroup
+PYTEST_ON_CORES := pytest -q -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
 PYTEST := $(PYTEST_ON_CORES) $(PYTEST_FLAGS)
 # Another Python, JAX or platform gets one case of each test, unless PYTEST_FLAGS has --cases.
 PYTEST_AGAIN := $(PYTEST_ON_CORES) --cases=one $(PYTEST_FLAGS)
@@ -30,6 +30,8 @@ PIP := build/pip/bin/pip
 PIP_INSTALL = $(PIP) --python $(1) install --quiet --no-compile
 # One translation unit builds several times faster.
 ONE_UNIT := -C cmake.define.CMAKE_UNITY_BUILD=ON -C cmake.define.CMAKE_UNITY_BUILD_BATCH_SIZE=0
+# For builds whose speed nobody measures.
+UNOPTIMISED := $(ONE_UNIT) -C cmake.build-type=Debug -C cmake.define.CMAKE_CXX_FLAGS_DEBUG=-g1
 
 # Packages are installed without bytecode, so each of the tests' many subprocesses would compile
 # JAX anew unless the first may keep it.
@@ -75,7 +77,7 @@ test-arm: $(PIP)
 # With macOS's compiler and C++ library. The build also imports the module, to write its stub.
 clang: $(PIP)
 	CXX=clang++ CXXFLAGS=-stdlib=libc++ $(PIP) wheel --quiet --no-deps --wheel-dir build/clang \
-		$(ONE_UNIT) -C cmake.build-type=Debug -C cmake.define.CMAKE_CXX_FLAGS_DEBUG=-O0 .
+		$(UNOPTIMISED) .
 
 # The parts of the CUDA path that run without a GPU; the suite through CuPy 14 on a stand-in for one,
 # and a part through CuPy 13; and the suite through the host route.
@@ -102,17 +104,15 @@ test-docs: .venv-docs/jaxcb docs
 	MAKEFLAGS= PATH="$(CURDIR)/.venv-docs/bin:$$PATH" .venv-docs/bin/$(PYTEST) tests/docs
 
 test-package: $(PIP)
-	tools/test-package $(NEWEST_PYTHON) $(CURDIR)/$(PIP)
+	tools/test-package $(NEWEST_PYTHON) $(CURDIR)/$(PIP) $(UNOPTIMISED)
 
 sanitize: build/sanitize
 	tools/sanitize .venv-test build/sanitize --cases=one $(PYTEST_FLAGS)
 
-# Lightly optimised and with line numbers only, it builds several times faster.
 build/sanitize: $(SOURCES) .venv-test/dependencies
 	rm -rf $@
-	$(call PIP_INSTALL,.venv-test) --no-deps --target $@ $(ONE_UNIT) -C install.strip=false \
-		-C cmake.define.JAXCB_SANITIZE=ON -C cmake.build-type=RelWithDebInfo \
-		-C "cmake.define.CMAKE_CXX_FLAGS_RELWITHDEBINFO=-O1 -g1" .
+	$(call PIP_INSTALL,.venv-test) --no-deps --target $@ $(UNOPTIMISED) -C install.strip=false \
+		-C cmake.define.JAXCB_SANITIZE=ON .
 
 lint: .venv-lint/dependencies jaxcb/_core.pyi
 	.venv-lint/bin/ruff check .
@@ -163,7 +163,8 @@ $(CONDA_PYTHON):
 	micromamba create -q -y -p $(CURDIR)/build/python3.14t -c conda-forge python-freethreading=3.14
 
 .venv-free-threaded/dependencies build/wheel-free-threaded: | $(filter $(CONDA_PYTHON),$(FREE_THREADED_PYTHON))
-build/wheel-free-threaded build/wheel-newest: WHEEL_FLAGS = $(ONE_UNIT)
+build/wheel-free-threaded: WHEEL_FLAGS = $(ONE_UNIT)
+build/wheel-newest: WHEEL_FLAGS = $(UNOPTIMISED)
 
 # The newest CUDA plug-in, with the JAX of its version, since it can come out later than JAX.
 .venv-compiler/dependencies: pyproject.toml | $(PIP)

@@ -4,7 +4,7 @@ theme:
   font: false
   features: [content.code.copy]
 nav:
-  - Install: index.md
+  - Start here: index.md
   - Declaring a callback: declaring.md
   - Batching and sharding: batching.md
   - Derivatives:

@@ -75,6 +75,7 @@ def pytest_configure(config):
         no_gpu.runtime()  # Before a test file imports CuPy.
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     platform = config.option.platform
     lacking = {
@@ -85,12 +86,20 @@ def pytest_collection_modifyitems(config, items):
     unfit = {item for item in items if any(lacking.get(m.name) for m in item.iter_markers())}
     if platform in ("via-host", "no-gpu"):
         # A new process would not be on this platform, and would only repeat the CPU's test.
-        unfit |= {item for item in items if selection.calls(item, "run_script", "start_script")}
+        unfit |= {
+            item
+            for item in items
+            if selection.calls(item, "run_script", "run_forked", "start_script")
+        }
     unfit |= selection.repeats([item for item in items if item not in unfit], config.option.cases)
     config.hook.pytest_deselected(items=list(unfit))
     items[:] = [item for item in items if item not in unfit]
-    # Later, these would throw away the many small programs that the tests share.
+    # The tests of a file share many small programs, so one process runs them all. Those that throw
+    # JAX's programs away come first.
     items.sort(key=lambda item: not selection.calls(item, "clear_caches"))
+    for item in items:
+        group = "first" if selection.calls(item, "clear_caches") else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_runtest_logstart(started=itertools.count()):  # noqa: B008

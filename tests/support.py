@@ -102,6 +102,26 @@ def run_script(code, **options):
     return finish(start_script(code, **options))
 
 
+def run_forked(code, **settings):
+    """A quicker `run_script`, for code that needs no real start or exit of the interpreter."""
+    with tempfile.NamedTemporaryFile("r") as output, tempfile.NamedTemporaryFile("r") as errors:
+        prelude = f"""
+            import os, jax
+            for descriptor, name in enumerate({(output.name, errors.name)!r}, 1):
+                os.dup2(os.open(name, os.O_WRONLY), descriptor)
+            for setting in {settings!r}.items():
+                jax.config.update(*setting)
+        """
+        script = textwrap.dedent(prelude) + _PREAMBLE + textwrap.dedent(code)
+        process = quick_processes().Process(target=exec, args=(script, {"__name__": "script"}))
+        process.start()
+        process.join(120)
+        status = process.exitcode
+        process.kill()
+        assert status == 0, f"The script ended with {status}.\n{output.read()}{errors.read()}"
+        return output.read()
+
+
 def quick_processes():
     """A `multiprocessing` context whose workers need not import JAX, which takes a second."""
     context = multiprocessing.get_context("forkserver")

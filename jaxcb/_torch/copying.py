@@ -17,7 +17,7 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,9 @@ _STANDARD = frozenset(_BLANK)
 class PrivateCopy:
     """A copy of a module. The caller puts its parameters and buffers into the `stores`."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, whole: Container[int] = ()) -> None:
+        """`whole` are the `shared_bases` of an earlier copy, whose views are to stay views."""
+        self._whole, self._bases = whole, collections.Counter[int]()
         self.stores: list[Any] = []
         #: By the identity of a tensor: it, and the object that stands for it in the copy.
         self.tensors: dict[int, tuple[Any, Any]] = {}
@@ -74,6 +76,10 @@ class PrivateCopy:
         """The module's objects that have been copied, and their copies."""
         pairs = list(self._copies.values())
         return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+
+    def shared_bases(self) -> set[int]:
+        """The identities of the NumPy arrays of which the module holds more than one view."""
+        return {base for base, views in self._bases.items() if views > 1}
 
     def tensor(self, tensor: Any) -> Any:
         """The tensor that stands for one in the copy. One with a graph stands for itself."""
@@ -176,6 +182,16 @@ class PrivateCopy:
 
     def _values(self, value: Any) -> Any:
         """For an array or a generator. No watch can see a write to those."""
+        base = value.base if isinstance(value, np.ndarray) else None
+        base = base if type(base) is np.ndarray and base.flags.forc else value
+        if isinstance(value, np.ndarray) and not (value.flags.writeable or base.flags.writeable):
+            return value
+        self._bases[id(base)] += 1
+        if base is not value and id(base) in self._whole and not value.dtype.hasobject:
+            memory, start = self._copy(base).ravel("K"), value.ctypes.data - base.ctypes.data
+            view = np.ndarray(value.shape, value.dtype, memory, start, value.strides)
+            view.flags.writeable = value.flags.writeable
+            return self._noted(value, view)
         if isinstance(value, np.ndarray) and not value.flags.writeable:
             return value
         self.is_reusable = False

@@ -17,6 +17,7 @@ from jaxcb._torch.arguments import Arguments
 from jaxcb._torch.function import TorchFunction
 from jaxcb._torch.habits import Habits
 from jaxcb._torch.origins import Refusal
+from jaxcb._torch.process import within_a_mode
 from jaxcb._torch.tensors import address_of, over
 from jaxcb._torch.trial import Fakes, Outline, Trial
 from jaxcb._torch.weights import check_names, weights_of
@@ -101,7 +102,7 @@ class ResultTypes:
             found = address_of(weight) and (weight.shape, weight.dtype, weight.device.type)
             if found == (leaf.shape, kind, device):
                 return over(weight.untyped_storage()[:], weight)
-            with fakes.mode if fakes else contextlib.nullcontext():
+            with within_a_mode, fakes.mode if fakes else contextlib.nullcontext():
                 return torch.full(leaf.shape, dtypes.is_inexact(dtype), dtype=kind, device=device)
 
         leaves = enumerate(arguments.leaves)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils import _python_dispatch
 
 #: For the default generators, and the level of forward mode.
 LOCK = threading.RLock()
@@ -45,6 +46,20 @@ def _without_cudnn() -> Any:
         torch.backends.cudnn.enabled = was_enabled
 
 
+@contextlib.contextmanager
+def _restoring_mode_flags() -> Any:
+    """Each dispatch mode saves and restores these globals, which goes wrong if threads interleave.
+
+    One that stayed set would turn `torch.compile` off for the rest of the process.
+    """
+    flags = {k: v for k, v in vars(_python_dispatch).items() if k.startswith("_is_in_")}
+    try:
+        yield
+    finally:
+        vars(_python_dispatch).update(flags)
+
+
+within_a_mode = _Setting(_restoring_mode_flags)
 uncompiled = _Setting(lambda: torch.compiler.set_stance("force_eager"))
 unfused_attention = _Setting(lambda: sdpa_kernel(SDPBackend.MATH))
 without_cudnn = _Setting(_without_cudnn)

@@ -34,6 +34,8 @@ class ReusableCopy:
 
     def __init__(self, module: Any) -> None:
         self.copy = PrivateCopy(module)
+        if bases := self.copy.shared_bases():
+            self.copy = PrivateCopy(module, bases)
         self.weights = weights_of(self.copy.module)
         self.places = [
             (store, key, own)

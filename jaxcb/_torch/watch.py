@@ -57,6 +57,14 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         self._guarded: dict[int, tuple[Any, Hashable, bool]] = {}
         self._stack = contextlib.ExitStack()
 
+    def __enter__(self) -> Any:
+        process.within_a_mode.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        process.within_a_mode.__exit__()
+
     def add_argument(self, index: int, tensor: Any, *, is_weight: bool) -> None:
         self.origins.add_argument(index, tensor, is_weight=is_weight, is_trial=self.is_trial)
 

@@ -61,7 +61,7 @@ def test_0d_and_empty(mode, shape):
         assert_close(mode(jax.vmap(negate))(x), -x)
 
 
-@pytest.mark.unsanitized
+@pytest.mark.exhaustive
 @pytest.mark.cpu_only
 def test_more_than_2_to_the_31_elements():
     size = 2**31 + 5

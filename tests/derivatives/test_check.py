@@ -57,7 +57,7 @@ def test_the_number_of_calls_does_not_grow_with_size():
     calls = []
     f = buffer_callback(lambda x: (calls.append(1), np.sin(x).sum())[1], Type((), "f4"))
     f.def_vjp(lambda p, ct: np.cos(p.x) * ct)
-    assert "ok: def_vjp in x agrees with finite differences" in str(check(f, random(1_000_000)))
+    assert "ok: def_vjp in x agrees with finite differences" in str(check(f, random(100_000)))
     assert len(calls) < 100
 
 

@@ -65,6 +65,7 @@ def test_the_search_takes_its_calls_by_colour():
     assert calls <= 30 * 3
 
 
+@pytest.mark.sampled
 @ON_STAIRS
 @pytest.mark.parametrize("sparsity", [None, BAND])
 @pytest.mark.parametrize("method", ["central", "forward"])
@@ -242,6 +243,7 @@ def test_bounds_for_each_value_of_a_ufunc_on_a_mesh_beside_an_empty_argument():
     assert all(part == 0 or part > 0.9 for part in seen)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
 @pytest.mark.parametrize("derivative", [gradient, jax.jacfwd, jax.hessian])
 def test_empty_batches_and_arguments(shape, derivative):

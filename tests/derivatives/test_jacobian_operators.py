@@ -62,6 +62,7 @@ def sine(rule=sine_and_jacobian, **options):
     return f
 
 
+@pytest.mark.sampled
 @eager_and_jit
 @both_modes
 def test_one_factorisation_and_one_product(jacobian, mode):

@@ -132,10 +132,15 @@ def assert_residuals_are_let_go(f):
     assert len(recorded.tapes) - len(earlier) < LATER_RUNS
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_random_programs(seed):
+@pytest.fixture
+def room_for_programs(seed):
     if seed % 200 == 199:  # The programs in JAX's caches would use up Linux's memory mappings.
         jax.clear_caches()
+
+
+@pytest.mark.usefixtures("room_for_programs")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_programs(seed):
     draw = Random(seed)
     rule, stack, method = draw.choice(list(RULES)), draw_stack(draw), draw.choice(VMAP_METHODS)
     signature, shape = draw.choice([None, "(),()->()"]), draw.choice([(), (2,)])

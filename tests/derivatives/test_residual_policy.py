@@ -98,6 +98,7 @@ def logarithm(points, **options):
     return f
 
 
+@pytest.mark.sampled
 @pytest.mark.usefixtures("kept_or_lost")
 @pytest.mark.parametrize("method", [*VMAP_METHODS, "executor"])
 @pytest.mark.parametrize("indices", [[0, 1, 2, 0], [2, 2, 1, 2]])

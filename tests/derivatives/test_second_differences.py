@@ -48,6 +48,7 @@ def black_box(kind, scale=1):
     return f
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", FIRST_ORDER)
 @pytest.mark.parametrize("outer", [jax.jacfwd, pytest.param(jax.jacrev, marks=ONE_PLATFORM)])
 @pytest.mark.parametrize("inner", [pytest.param(jax.jacfwd, marks=ONE_PLATFORM), jax.jacrev])

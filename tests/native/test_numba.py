@@ -20,7 +20,7 @@ from support import (
     raises_in_call,
     random,
     run,
-    run_script,
+    run_forked,
 )
 
 numba = pytest.importorskip("numba")
@@ -194,7 +194,7 @@ def test_ctrl_c_stops_a_loop():
             except KeyboardInterrupt:
                 print("stopped")
     """
-    assert run_script(code) == "stopped\n" * 2
+    assert run_forked(code) == "stopped\n" * 2
 
 
 @numba.njit

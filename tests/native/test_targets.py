@@ -13,8 +13,7 @@ from jaxcb import CallbackError, buffer_callback, check, native_callback
 
 from support import JAX_ERRORS, Type, assert_close, eager_and_jit, raises_in_call, random, run
 
-# One process compiles the targets.
-pytestmark = [pytest.mark.cpu_only, pytest.mark.xdist_group("targets")]
+pytestmark = pytest.mark.cpu_only
 
 
 def numba_multiply_add():

@@ -526,3 +526,45 @@ def test_a_large_numpy_array_is_copied_unless_it_is_read_only(types):
     assert_close([net({}, X), net({}, X)], [X, X])
     assert not module.counts.any()
     assert set(shared) == {module.table.ctypes.data}
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("holds_base", [False, True])
+def test_numpy_views_of_one_array_stay_views(order, holds_base):
+    class Ring(nn.Module):
+        def __init__(self):
+            super().__init__()
+            table = np.zeros((3, 2), np.float32, order)
+            self.row, self.column = table[1], table[::-1, 1]
+            self.column.flags.writeable = False
+            self.table = table if holds_base else self.column
+
+        def forward(self, x):
+            self.row += 2
+            return x * float(self.column[1] + self.table.max())
+
+    module = Ring()
+    f = torch_callback(module)
+    assert [f({}, 1.0), f({}, 1.0)] == [4, 4]
+    assert not module.row.any()
+
+
+def test_first_calls_that_overlap_leave_torch_compile_on():
+    inside, may_end = ([threading.Event(), threading.Event()] for _ in range(2))
+
+    def first_call(place):
+        def wait(x):
+            inside[place].set()
+            assert may_end[place].wait(60)
+            return x
+
+        return run(torch_callback(wait, "x"), X)
+
+    threads = [threading.Thread(target=first_call, args=(place,)) for place in range(2)]
+    for thread, has_entered in zip(threads, inside, strict=True):
+        thread.start()
+        assert has_entered.wait(60)
+    for thread, permission in zip(threads, may_end, strict=True):
+        permission.set()
+        thread.join()
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()

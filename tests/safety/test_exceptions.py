@@ -9,7 +9,16 @@ import pytest
 import jaxcb
 from jaxcb import CallbackError, buffer_callback
 
-from support import JAX_ERRORS, assert_close, eager_and_jit, raises_in_call, random, run, run_script
+from support import (
+    JAX_ERRORS,
+    assert_close,
+    eager_and_jit,
+    raises_in_call,
+    random,
+    run,
+    run_forked,
+    run_script,
+)
 
 
 class Diverged(Exception):
@@ -171,7 +180,7 @@ def test_debug_reports_a_jax_call_and_does_not_hang():
                 except jaxcb.CallbackError as error:
                     print(error)
     """
-    assert run_script(code, JAX_PLATFORMS="cpu").count("called JAX, which can hang") == 4
+    assert run_forked(code, jax_platforms="cpu").count("called JAX, which can hang") == 4
 
 
 def test_ctrl_c_reaches_the_program():
@@ -193,4 +202,4 @@ def test_ctrl_c_reaches_the_program():
             except KeyboardInterrupt:
                 print("interrupted")
     """
-    assert run_script(code, JAX_PLATFORMS="cpu") == "interrupted\n" * 4
+    assert run_forked(code, jax_platforms="cpu") == "interrupted\n" * 4

@@ -1,6 +1,6 @@
 """Ctrl-C and the end of the interpreter, away from the main thread."""
 
-from support import run_script
+from support import run_forked
 
 
 def test_ctrl_c_ends_a_run_on_any_thread_and_no_later_one():
@@ -40,7 +40,7 @@ def test_ctrl_c_ends_a_run_on_any_thread_and_no_later_one():
         signal.signal(signal.SIGINT, lambda *_: None)
         print(count_calls(jax.jit(chain(slow))))
     """
-    assert run_script(code, JAX_PLATFORMS="cpu").split() == ["5", "5", "6", "20"]
+    assert run_forked(code, jax_platforms="cpu").split() == ["5", "5", "6", "20"]
 
 
 def test_ctrl_c_stops_finite_differences():
@@ -67,7 +67,7 @@ def test_ctrl_c_stops_finite_differences():
             time.sleep(0.1)
             print(len(calls))
     """
-    assert run_script(code, JAX_PLATFORMS="cpu") == "5\n"
+    assert run_forked(code, jax_platforms="cpu") == "5\n"
 
 
 def test_a_forked_worker_that_clears_atexit_still_makes_calls():
@@ -77,4 +77,4 @@ def test_a_forked_worker_that_clears_atexit_still_makes_calls():
         atexit._clear()
         print(jaxcb.buffer_callback(lambda x: 2 * x)(2.0))
     """
-    assert run_script(code) == "4.0\n"
+    assert run_forked(code) == "4.0\n"

@@ -6,7 +6,7 @@ import pytest
 
 import jaxcb
 
-from support import run_script
+from support import run_forked, run_script
 
 MINIMIZE = """
     import warnings, scipy.optimize
@@ -40,11 +40,11 @@ def test_minimize_under_each_transformation():
         for program in (mapped, jax.jit(mapped), jax.jit(argmin)):
             check(program, jax.device_put(np.asarray(c), P("i")))
     """
-    run_script(MINIMIZE + code)
+    run_forked(MINIMIZE + code)
 
 
 def test_the_inner_code_may_have_callbacks_and_the_rules_may_use_jax():
-    run_script("""
+    run_forked("""
         inner = jaxcb.buffer_callback(np.sin)
         outer = jaxcb.buffer_callback(lambda x: 2 * jax.jit(inner)(x), calls_jax=True)
         outer.def_vjp(lambda primals, cotangent: 2 * jnp.cos(primals.x) * cotangent)
@@ -54,7 +54,7 @@ def test_the_inner_code_may_have_callbacks_and_the_rules_may_use_jax():
 
 
 def test_calling_itself_is_an_error_and_no_hang():
-    output = run_script("""
+    output = run_forked("""
         for call in (lambda x: f(x - 1), lambda x: compiled(x - 1)):
             f = jaxcb.buffer_callback(lambda x: call(x) if x > 0 else x, calls_jax=True)
             compiled = jax.jit(f)

@@ -13,7 +13,7 @@ from jax.experimental import serialize_executable
 import jaxcb
 from jaxcb import buffer_callback
 
-from support import Type, random, run, run_script
+from support import Type, random, run, run_forked, run_script
 
 SLOW_INPUT = """
     slow = jax.jit(lambda x: jax.lax.fori_loop(0, 30, lambda i, x: x @ x / 600, x))
@@ -37,7 +37,7 @@ def test_dropping_the_function_while_work_is_queued():
         jax.clear_caches(), gc.collect()
         assert np.allclose([*map(np.mean, map(np.asarray, results))], [1, 2], rtol=1e-3), place
     """
-    run_script(SLOW_INPUT + code)
+    run_forked(SLOW_INPUT + code)
 
 
 @pytest.mark.parametrize(
@@ -275,7 +275,7 @@ def test_a_static_object_outlives_its_queued_call():
     gc.collect()
     assert all(np.allclose(result, 3, rtol=1e-3) for result in results)
     """
-    run_script(SLOW_INPUT + code)
+    run_forked(SLOW_INPUT + code)
 
 
 @pytest.mark.cpu_only
@@ -315,4 +315,4 @@ def test_a_collection_frees_a_finished_call_and_asks_jax_nothing_itself():
     assert "_before_collection" in asked and "_drop_finished" not in asked, asked
     assert reference() is None
     """
-    run_script(SLOW_INPUT + code)
+    run_forked(SLOW_INPUT + code)

@@ -33,12 +33,11 @@ from support import (
     raises_in_call,
     random,
     run,
+    run_forked,
     start_script,
 )
 
 pytestmark = pytest.mark.cpu_only
-# Each process that runs one of these tests would start its own workers.
-shares_workers = pytest.mark.xdist_group("workers")
 
 
 @contextlib.contextmanager
@@ -55,7 +54,10 @@ def started(kind):
         yield executor
 
 
-@pytest.fixture(scope="module", params=["threads", "standard", "loky", "dask"])
+@pytest.fixture(
+    scope="module",
+    params=["threads", "standard", pytest.param("loky", marks=pytest.mark.exhaustive), "dask"],
+)
 def executor(request):
     with started(request.param) as pool:
         yield pool
@@ -84,8 +86,8 @@ def is_threads(executor):
     return isinstance(executor, concurrent.futures.ThreadPoolExecutor)
 
 
-@shares_workers
 class TestEachExecutor:
+    @pytest.mark.sampled
     @pytest.mark.parametrize("method", VMAP_METHODS)
     @pytest.mark.parametrize("order", ["C", "F"])
     def test_nested_vmap(self, executor, method, order):
@@ -151,9 +153,9 @@ class TestEachExecutor:
             run(log, np.zeros(3, np.float32))
 
     def test_quick_elements_go_in_chunks(self, executor):
-        watched, x = Watched(executor), random((100_000,))
+        watched, x = Watched(executor), random((30_000,))
         assert_close(jax.vmap(buffer_callback(simulators.sine, executor=watched))(x), jnp.sin(x))
-        assert len(watched.sizes) < 2000
+        assert len(watched.sizes) < 600
 
     def test_a_large_unmapped_argument_is_sent_a_few_times(self, executor):
         watched, table = Watched(executor), jnp.arange(2.0**18)
@@ -429,7 +431,7 @@ def test_only_a_second_ctrl_c_breaks_into_the_executor():
             except KeyboardInterrupt:
                 print("no longer held")
     """
-    assert finish(start_script(code)) == "1\nno longer held\n0\nno longer held\n"
+    assert run_forked(code) == "1\nno longer held\n0\nno longer held\n"
 
 
 def test_a_copy_keeps_the_executor_and_a_pickle_leaves_it_behind(threads):

@@ -27,7 +27,6 @@ pytestmark = [
     pytest.mark.cpu_only,
     pytest.mark.unsanitized,
     pytest.mark.filterwarnings("ignore:.* gave NaN"),
-    pytest.mark.xdist_group("process_pool"),
 ]
 LOSSES = (BrokenExecutor, TimeoutError)
 STOP, SEGFAULT, HANG = -1, -2, -3
