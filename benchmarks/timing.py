@@ -1,5 +1,6 @@
 """Times the contenders of a case in turn, checks their results, and prints the tables."""
 
+import collections
 import gc
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -38,9 +39,11 @@ def best_times(case: Case, rounds: int) -> dict[str, float]:
             expected = np.broadcast_to(case.expected, found.shape)
             np.testing.assert_allclose(found, expected, 1e-4, err_msg=name)
     best = dict.fromkeys(case.runs, np.inf)
+    turns = collections.deque(case.runs.items())
     for _ in range(rounds):
         gc.collect()
-        for name, run in case.runs.items():
+        turns.rotate()  # The collection leaves the processor's caches cold for whoever is first.
+        for name, run in turns:
             start = time.perf_counter()
             result = jax.block_until_ready(run())
             elapsed = time.perf_counter() - start
