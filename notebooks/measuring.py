@@ -17,6 +17,7 @@ def _peak_mib():
 
 def _added_peak_mib(run):
     """NaN except on Linux with glibc, where a process can reset its peak."""
+    time.sleep(0.05)  # XLA frees the last run's buffers only after its result is ready.
     gc.collect()
     try:
         ctypes.CDLL("libc.so.6").malloc_trim(0)
