@@ -67,7 +67,8 @@ class Attempt:
         if not (watch or habits.written or habits.reads_values or are_variables):
             return self._leaves
         tensors = {i: x for i, x in enumerate(self._leaves) if isinstance(x, torch.Tensor)}
-        is_unsure = watch is not None or habits.reads_values
+        # A first gradient is watched in any case, and must not hold the weights twice for that.
+        is_unsure = habits.reads_values or (watch and habits.may_keep_tensors())
         copies_params = (is_unsure and arguments.are_params_borrowed) or (
             watch and watch.copies_all
         )

@@ -16,7 +16,7 @@ from jaxcb._model.parameters import signature_of
 from jaxcb._torch import randomness, results
 from jaxcb._torch.arguments import Arguments, ParameterForms
 from jaxcb._torch.attempt import Attempt
-from jaxcb._torch.habits import Habits
+from jaxcb._torch.habits import Habits, Settled
 from jaxcb._torch.modules import ModuleCall
 from jaxcb._torch.recording import recordings
 from jaxcb._torch.watch import Watch
@@ -36,7 +36,7 @@ class TorchFunction:
         self._is_trusted = self.is_pointwise or not is_users
         #: Whether its result may be of the user's classes.
         self.keeps_classes = True
-        self._habits = Cache()
+        self._habits, self._settled = Cache(), Settled()
         self._spare: collections.deque[Any] = collections.deque(maxlen=1)
         #: Those of trials, which may have left placeholders in a cache.
         self._unsettled: set[Habits] = set()
@@ -94,9 +94,11 @@ class TorchFunction:
         if self.module is not None or not all(isinstance(x, torch.Tensor) for x in args):
             return False
         habits = self._habits_for(arguments, arguments.leaves, None)
-        self._unsettled -= {x for x in list(self._unsettled) if x.is_settled}
+        self._unsettled -= {x for x in list(self._unsettled) if x in self._settled[False]}
         needs_nothing = not (
-            habits.need_a_watch() or habits.requires_grad or habits.uses_forward_mode
+            habits.need_a_watch(is_recorded=False)
+            or habits.requires_grad
+            or habits.uses_forward_mode
         )
         return self._is_trusted or (needs_nothing and not self._unsettled)
 
@@ -120,7 +122,7 @@ class TorchFunction:
         while True:
             call = None if self.module is None else ModuleCall(self.name, self.module, self._spare)
             habits, watch = self._habits_for(arguments, leaves, call), None
-            if make_watch or habits.need_a_watch():
+            if make_watch or habits.need_a_watch(is_recorded=bool(recordings.open)):
                 watch = (make_watch or Watch)(self.name, habits, copies_all=copies_all)
                 if watch.is_trial and call is None:
                     self._unsettled.add(habits)
@@ -134,22 +136,26 @@ class TorchFunction:
             return result
         if recordings.open and not watch.is_trial:
             if call is None:
-                watch.settle()
+                watch.settle(is_recorded=True)
             else:
-                recordings.open[-1].endings.append(watch.settle)
+                # What it has kept shows only when its graph is gone. A plain call may come first.
+                self._settled[False].clear()
+                recordings.open[-1].endings.append(lambda: watch.settle(is_recorded=True))
             return result
         result = jax.tree.map(watch.result_of, result)
         del call, attempt
         if not watch.is_trial:  # Its placeholders are still in use.
-            watch.settle()
+            watch.settle(is_recorded=False)
         return result
 
     def _habits_for(
         self, arguments: Arguments, leaves: Sequence[Any], call: ModuleCall | None
     ) -> Habits:
-        shapes = [getattr(leaf, "shape", leaf) for leaf in leaves]
-        key = arguments.structure, *shapes, *(call.copy.settings if call else ())
-        habits: Habits = self._habits.get(key, Habits, is_plain=False)
+        types = [(x.shape, x.dtype) if isinstance(x, torch.Tensor) else x for x in leaves]
+        key = arguments.structure, *types, *(call.copy.settings if call else ())
+        habits: Habits = self._habits.get(
+            key, lambda: Habits(settled=self._settled), is_plain=False
+        )
         return habits
 
 

@@ -5,6 +5,7 @@ Watching is slow, so later runs go unwatched, and take only the precautions that
 
 from __future__ import annotations
 
+import collections
 import enum
 import weakref
 from collections.abc import Hashable, Sequence
@@ -33,6 +34,16 @@ class FirstRead(NamedTuple):
     leaves: tuple[int, ...]
 
 
+class Settled(collections.defaultdict[bool, "weakref.WeakSet[Habits]"]):
+    """The habits with a watched run that has ended with nothing kept from the weights.
+
+    The key is whether that run recorded a graph, since many caches fill only without a gradient.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(weakref.WeakSet)
+
+
 @dataclass(eq=False)
 class Habits:
     #: What it changes in place: the index of an argument, or a key for a tensor of the module's.
@@ -48,12 +59,17 @@ class Habits:
     requires_grad: RequiresGrad = RequiresGrad.NONE
     #: Whether it has read a value that an earlier run made from weights or placeholders.
     has_cache: bool = False
-    #: Whether a run has ended with nothing kept that it had computed from the weights.
-    is_settled: bool = False
-    #: The storages of that run's `params`, of which it may have kept views.
+    #: Whether its last watched run has ended with nothing kept that it had made from the weights.
+    has_kept_nothing: bool = False
+    #: One for all of a function's habits, since any run can read a cache that another has filled.
+    settled: Settled = field(default_factory=Settled)
+    #: The storages of the settled runs' `params`, of which it may have kept views.
     given: Sequence[weakref.ref[Any]] = ()
 
-    def need_a_watch(self) -> bool:
+    def need_a_watch(self, *, is_recorded: bool) -> bool:
+        return self.may_keep_tensors() or self not in self.settled[is_recorded]
+
+    def may_keep_tensors(self) -> bool:
         if self.given and not any(storage() is not None for storage in self.given):
             self.given = ()
-        return self.has_cache or not self.is_settled or bool(self.given)
+        return self.has_cache or not self.has_kept_nothing or bool(self.given)

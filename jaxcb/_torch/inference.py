@@ -83,7 +83,7 @@ class ResultTypes:
             result = self._function(
                 arguments, self._stand_ins(arguments, device, fakes), make_watch
             )
-        trials[-1].settle()
+        trials[-1].settle(is_recorded=False)
         return result
 
     def _stand_ins(self, arguments: Arguments, device: str, fakes: Fakes | None) -> list[Any]:

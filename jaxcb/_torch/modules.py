@@ -116,7 +116,7 @@ class ModuleCall:
 
     def check_shared(self, habits: Habits) -> None:
         if any(tensor._version != version for tensor, version in self._shared):
-            habits.is_settled = False
+            habits.settled.clear()
             raise ValueError(
                 f"{self._name}: the module has changed one of its own large tensors in place, "
                 "which it did not do in its first call. Pass that in params, which are copies."

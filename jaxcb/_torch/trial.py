@@ -160,10 +160,10 @@ class Trial(Watch):
     def result_of(self, tensor: Any) -> Any:
         return Outline(tuple(tensor.shape), tensor.dtype)
 
-    def settle(self) -> None:
+    def settle(self, *, is_recorded: bool) -> None:
         """On placeholders, code that reads values may take another course than in a call."""
         if self._fakes and not self.habits.reads_values:
-            super().settle()
+            super().settle(is_recorded=is_recorded)
 
 
 follow_higher_orders(Trial)

@@ -175,15 +175,17 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         with torch.no_grad():
             return tensor.clone()
 
-    def settle(self) -> None:
+    def settle(self, *, is_recorded: bool) -> None:
         """Call it once nothing of jaxcb's holds the values of the run."""
         habits, origins = self.habits, self.origins
-        if habits.first_read:
-            return
-        if any(storage() is not None for storage in origins.made):
+        if not habits.first_read and any(storage() is not None for storage in origins.made):
             gc.collect(1)
-        if all(storage() is None for storage in origins.made):
-            habits.given, habits.is_settled = origins.given, True
+        habits.has_kept_nothing = not habits.first_read and all(x() is None for x in origins.made)
+        if not habits.has_kept_nothing:
+            habits.settled.clear()
+        else:
+            habits.given = [*(x for x in habits.given if x() is not None), *origins.given]
+            habits.settled[is_recorded].add(habits)
 
 
 def follow_higher_orders(kind: type[Watch]) -> None:

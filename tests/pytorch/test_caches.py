@@ -67,6 +67,43 @@ def test_a_value_from_params_is_an_error_until_it_is_cleared(kind, mode, types):
         check(shift)
 
 
+def plain_call(net, params):
+    return run(net, params, X)
+
+
+def gradient(net, params):
+    return run(jax.jacrev(net), params, X)
+
+
+def half_precision_call(net, params):
+    return run(net, params, X.astype("f2"))
+
+
+@pytest.mark.parametrize(
+    ("other", "filling", "fills"),
+    [
+        (gradient, plain_call, lambda layer, x: not layer.bias.requires_grad),
+        (plain_call, gradient, lambda layer, x: layer.bias.requires_grad),
+        (plain_call, half_precision_call, lambda layer, x: x.dtype == torch.half),
+    ],
+    ids=["without a gradient", "with one", "for another dtype"],
+)
+def test_a_cache_that_only_one_kind_of_call_fills(other, filling, fills):
+    cache = []
+
+    def forward(layer, x):
+        if cache or fills(layer, x):
+            return x * cached_in(cache, lambda: layer.bias.detach() ** 2)
+        return x * layer.bias**2
+
+    net = torch_callback(Layer(forward), Type((3,), "f4"))
+    for call in (other, other, filling):
+        call(net, {"bias": X})
+    for call in (other, filling):
+        with refused("Clear that cache"):
+            call(net, {"bias": 2 * X})
+
+
 @declared_or_not
 def test_a_value_from_the_modules_own_weights_serves_until_params_has_others(types):
     cache = []
@@ -223,7 +260,10 @@ def test_only_first_calls_are_watched(mode, types, monkeypatch):
     f = jax.jit(mode(torch_callback(module, types)))
     for _ in range(3):
         run(f, parameters_of(module), X)
-    assert len(watched) == 1
+    first = len(watched)
+    assert first == (
+        1 if types or mode is not jax.jacrev else 2
+    )  # A trial stands for a plain call.
     module.register_forward_hook(lambda layer, args, y: None)
     run(f, parameters_of(module), X)
-    assert len(watched) == 2
+    assert len(watched) == first + 1
