@@ -19,7 +19,6 @@ void Mark::upload(const Extent& result, const Memory& device) const {
     device.upload(result.data + at, block.data(), std::min(kDeviceBlock, result.bytes - at));
   }
   device.synchronize();
-  device.synchronize();
 }
 
 bool Suspects::narrow(const Extent& result, const Memory* device, const Mark& mark) {
