@@ -217,7 +217,7 @@ class NestedCalls:
         self, call: Call, batches: Sequence[tuple[int, ...]], request: DriverRequest
     ) -> tuple[_core.Plan, _DriverOwner]:
         rank, is_on_host = request.batch_rank, via_host.is_needed(call, self._platform)
-        loop_rank = call.loop_rank(rank) if call.callee.executor is None else 0
+        loop_rank = call.handler_loop_rank(rank)
 
         def site_with(nan_on: NanOn | None) -> CallSite:
             callee = dataclasses.replace(call.callee, nan_on=nan_on)

@@ -32,7 +32,7 @@ def plan_for(
     if (plan := _plans.get(identity)) is not None and _is_current[plan]():
         return plan
 
-    loop_rank = call.loop_rank(batch_rank) if call.callee.executor is None else 0
+    loop_rank = call.handler_loop_rank(batch_rank)
     site = CallSite(
         call=call,
         owner=CallOwner(call),

@@ -246,6 +246,10 @@ class Call(Operation):
         """How many of the batch axes the function does not see."""
         return batch_rank if self.callee.vmap_method in LOOPED_METHODS else self.looped_axes
 
+    def handler_loop_rank(self, batch_rank: int) -> int:
+        """How many of those the handler loops over. An executor gets the whole batch."""
+        return self.loop_rank(batch_rank) if self.callee.executor is None else 0
+
     @property
     def argument_nodes(self) -> Node:
         return nodes.Group((*self.positional, *(node for _, node in self.keywords)))
