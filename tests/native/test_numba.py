@@ -184,11 +184,16 @@ def test_ctrl_c_stops_a_loop():
         import numba, signal
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+        # The run starts the timer, so that the signal cannot come while JAX still compiles.
+        @jaxcb.buffer_callback(has_side_effect=True)
+        def interrupt_soon(x):
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            return x
+
         for function in (numba.njit(lambda x, out: out.fill(1)), np.negative):
             f = jaxcb.buffer_callback(function)
-            loop = jax.jit(lambda x: jax.lax.while_loop(lambda x: x[0] < 2, f, x))
-            loop(jnp.full(4, 3.0))
-            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            loop = jax.jit(lambda x: jax.lax.while_loop(lambda x: x[0] < 2, f, interrupt_soon(x)))
             try:
                 loop(jnp.ones(4)).block_until_ready()
             except KeyboardInterrupt:
