@@ -13,6 +13,11 @@ import numpy as np
 from jaxcb import _core
 from jaxcb._base import errors
 
+#: NumPy's functions that truncate in C, with the position and the name of each parameter that
+#: matters. The first kind is given the values to store, and the second picks them.
+_PUTTING = {np.place: ((0, "arr"), (2, "vals")), np.putmask: ((0, "a"), (2, "values"))}
+_PICKING = {np.take: (3, "out"), np.choose: (2, "out"), np.compress: (3, "out")}
+
 
 class IntegerResult(np.ndarray[Any, Any]):
     """The `out` of such a call. Slices of it are checked too."""
@@ -31,6 +36,31 @@ class IntegerResult(np.ndarray[Any, Any]):
     def put(self, indices: Any, values: Any, mode: Any = "raise") -> None:
         self._check(values)
         super().put(indices, values, mode)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("flat", "real"):
+            self._check(value)
+            getattr(np.ndarray, name).__set__(self, value)
+        else:
+            super().__setattr__(name, value)
+
+    @property
+    def flat(self) -> Any:
+        return _Flat(self, super().flat)  # type: ignore[abstract]
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        def given(place: int, name: str) -> Any:
+            return args[place] if place < len(args) else kwargs.get(name)
+
+        if func in _PUTTING:
+            target, values = (given(*parameter) for parameter in _PUTTING[func])
+            if isinstance(target, IntegerResult):
+                target._check(values)
+        elif func in _PICKING and isinstance(target := given(*_PICKING[func]), IntegerResult):
+            place, name = _PICKING[func]
+            others = {key: value for key, value in kwargs.items() if key != name}
+            target._check(func(*(None if i == place else x for i, x in enumerate(args)), **others))
+        return super().__array_function__(func, types, args, kwargs)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         """A plain call refuses to cast by itself, but a reduction or `ufunc.at` does not."""
@@ -71,6 +101,32 @@ class IntegerResult(np.ndarray[Any, Any]):
         while isinstance(base, np.ndarray):
             base = base.base
         return base is not None and _core.running_call() is not None
+
+
+class _Flat(np.lib.mixins.NDArrayOperatorsMixin):
+    """Stands for `out.flat`, whose own class cannot have a subclass."""
+
+    def __init__(self, array: IntegerResult, flat: Any) -> None:
+        self._array, self._flat = array, flat
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._array._check(value)
+        self._flat[key] = value
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._flat[key]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._flat, name)
+
+    def __iter__(self) -> Any:
+        return self._flat
+
+    def __next__(self) -> Any:
+        return next(self._flat)
+
+    def __len__(self) -> int:
+        return len(self._flat)
 
 
 def _plain(value: Any) -> Any:

@@ -28,9 +28,23 @@ STORES = {
     "mean": lambda values, out: np.mean([2 * values, 0 * values], 0, out=out),
     "unsafe": lambda values, out: np.add(values, 0, out=out, casting="unsafe"),
     "at": lambda values, out: (out.fill(0), np.add.at(out, range(4), values))[1],
+    "flat": lambda values, out: setattr(out, "flat", values),
+    "flat items": lambda values, out: item_by_item(values, out.flat),
+    "real": lambda values, out: setattr(out, "real", values),
+    "diagonal": lambda values, out: (
+        np.fill_diagonal(out.reshape(2, 2), values[1]),
+        item_by_item(values // 1, out),
+    )[1],
+    "place": lambda values, out: np.place(out, values >= 0, values.tolist()),
+    "putmask": lambda values, out: np.putmask(out, values >= 0, values=values.tolist()),
+    "take": lambda values, out: np.take(values, range(4), 0, out, "clip"),
+    "choose": lambda values, out: np.choose(np.zeros(4, int), [values], out=out),
+    "compress": lambda values, out: np.compress(values >= 0, values, out=out),
 }
 
 
+# NumPy 2.5 says so of any floats that `take` and `compress` store in integers.
+@pytest.mark.filterwarnings("ignore:Implicit casting of output:DeprecationWarning")
 @pytest.mark.parametrize("store", STORES)
 def test_a_fraction_is_an_error_and_a_whole_number_is_not(store):
     f = buffer_callback(lambda x, out: STORES[store](x / 2, out), arrays="numpy")
@@ -68,6 +82,21 @@ def test_what_is_meant_to_be_truncated():
 
     assert buffer_callback(root, Type((), "i4"), arrays="numpy")(2) == 1
     assert buffer_callback(with_temporaries, arrays="numpy")(jnp.arange(2)).tolist() == [2, 4]
+
+
+def test_flat_reads_as_numpys_own_does():
+    def count(x, out):
+        out.flat = x.flat
+        out.flat[1] += 10
+        flat = out.flat
+        first = next(flat)
+        assert (first, flat.index, flat.coords, len(flat)) == (0, 1, (0, 1), 4)
+        assert list(flat) == [11, 2, 3]
+        assert (out.flat == 11).tolist() == [False, True, False, False]
+        assert np.sum(out.flat) == out.flat.copy().sum() == np.take(out, range(4)).sum() == 16
+
+    f = buffer_callback(count, arrays="numpy")
+    assert f(jnp.arange(4).reshape(2, 2)).tolist() == [[0, 11], [2, 3]]
 
 
 def test_a_kept_slice_is_rescued():
